@@ -1,0 +1,174 @@
+use crate::{Headers, Timestamp};
+
+/// Marks a record of an internal topic whose timestamp is really 0.
+const ZERO_TIMESTAMP_HEADER: &str = "millbeck.timestamp.zero";
+
+/// The most that Kafka's framing adds to a record that is alone in its batch.
+const RECORD_FRAMING: usize = 100;
+const HEADER_FRAMING: usize = 10;
+
+/// An encoded record, borrowed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RawRecord<'a> {
+    /// The key, unless it is null.
+    pub key: Option<&'a [u8]>,
+    /// The value, unless it is null.
+    pub value: Option<&'a [u8]>,
+    /// Negative if the record has none.
+    pub timestamp: Timestamp,
+    /// The headers.
+    pub headers: Headers,
+}
+
+impl RawRecord<'_> {
+    /// The record's size as message size limits count it, rounded up.
+    pub fn wire_size(&self) -> usize {
+        let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+        RECORD_FRAMING + length(self.key) + length(self.value) + header_size(&self.headers)
+    }
+
+    /// Moves a timestamp of 0, which librdkafka would replace with the current time, to 1. On an
+    /// `internal` topic, [`unescape_timestamp`](Self::unescape_timestamp) undoes that.
+    pub fn escape_timestamp(&mut self, internal: bool) {
+        if self.timestamp == Timestamp::EPOCH {
+            self.timestamp = Timestamp::from_millis(1);
+            if internal {
+                self.headers.push_null(ZERO_TIMESTAMP_HEADER);
+            }
+        }
+    }
+
+    /// Gives a record from an internal topic its timestamp of 0 back.
+    pub fn unescape_timestamp(&mut self) {
+        if self.timestamp.as_millis() == 1 && self.headers.remove(ZERO_TIMESTAMP_HEADER) {
+            self.timestamp = Timestamp::EPOCH;
+        }
+    }
+}
+
+fn header_size(headers: &Headers) -> usize {
+    let sizes = headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len));
+    sizes.sum::<usize>() + headers.len() * HEADER_FRAMING
+}
+
+/// Encoded records in one buffer, each with a `Tag`: its offset, or where it is going.
+#[derive(Clone, Debug)]
+pub struct Batch<Tag> {
+    bytes: Vec<u8>,
+    slots: Vec<Slot<Tag>>,
+    header_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+struct Slot<Tag> {
+    start: usize,
+    key_length: Option<u32>,
+    value_length: Option<u32>,
+    timestamp: Timestamp,
+    headers: Headers,
+    tag: Tag,
+}
+
+impl<Tag> Default for Batch<Tag> {
+    fn default() -> Self {
+        Self { bytes: Vec::new(), slots: Vec::new(), header_bytes: 0 }
+    }
+}
+
+impl<Tag> Batch<Tag> {
+    /// An empty batch with room for `records` whose keys and values add up to `bytes`.
+    pub fn with_capacity(records: usize, bytes: usize) -> Self {
+        Self {
+            bytes: Vec::with_capacity(bytes),
+            slots: Vec::with_capacity(records),
+            header_bytes: 0,
+        }
+    }
+
+    /// Takes the records, and leaves room for as many again.
+    pub fn take(&mut self) -> Self {
+        let room = Self::with_capacity(self.slots.len(), self.bytes.len());
+        std::mem::replace(self, room)
+    }
+
+    /// Copies a record in. Kafka's size limits keep its key and value under 2 GiB.
+    #[inline]
+    pub fn push(&mut self, record: RawRecord<'_>, tag: Tag) {
+        let start = self.bytes.len();
+        let mut append = |bytes: &[u8]| {
+            self.bytes.extend_from_slice(bytes);
+            bytes.len() as u32
+        };
+        let key_length = record.key.map(&mut append);
+        let value_length = record.value.map(&mut append);
+        self.header_bytes += header_size(&record.headers);
+        let RawRecord { timestamp, headers, .. } = record;
+        self.slots.push(Slot { start, key_length, value_length, timestamp, headers, tag });
+    }
+
+    /// The record at `index`, and its tag.
+    #[inline]
+    pub fn get(&self, index: usize) -> Option<(RawRecord<'_>, &Tag)> {
+        self.slots.get(index).map(|slot| (slot.record(&self.bytes), &slot.tag))
+    }
+
+    /// Every record and its tag, in order.
+    pub fn iter(&self) -> impl Iterator<Item = (RawRecord<'_>, &Tag)> {
+        self.slots.iter().map(|slot| (slot.record(&self.bytes), &slot.tag))
+    }
+
+    /// The same records, each with the tag that `retag` makes of its key and its old tag.
+    pub fn try_retag<New, E>(
+        self,
+        mut retag: impl FnMut(Option<&[u8]>, Tag) -> Result<New, E>,
+    ) -> Result<Batch<New>, E> {
+        let Self { bytes, slots: old, header_bytes } = self;
+        let mut slots = Vec::with_capacity(old.len());
+        for slot in old {
+            let key = slot.key(&bytes);
+            let Slot { start, key_length, value_length, timestamp, headers, tag } = slot;
+            slots.push(Slot {
+                start,
+                key_length,
+                value_length,
+                timestamp,
+                headers,
+                tag: retag(key, tag)?,
+            });
+        }
+        Ok(Batch { bytes, slots, header_bytes })
+    }
+
+    /// The number of records.
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Whether there are no records.
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    /// About how many bytes of memory the records take.
+    pub fn size(&self) -> usize {
+        self.bytes.len() + self.header_bytes + self.slots.len() * size_of::<Slot<Tag>>()
+    }
+}
+
+impl<Tag> Slot<Tag> {
+    #[inline]
+    fn key<'a>(&self, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        self.key_length.map(|length| &bytes[self.start..][..length as usize])
+    }
+
+    #[inline]
+    fn record<'a>(&self, bytes: &'a [u8]) -> RawRecord<'a> {
+        let value_start = self.start + self.key_length.unwrap_or(0) as usize;
+        RawRecord {
+            key: self.key(bytes),
+            value: self.value_length.map(|length| &bytes[value_start..][..length as usize]),
+            timestamp: self.timestamp,
+            headers: self.headers.clone(),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::{TaskId, TopicPartition};
+
+/// What kind of thing went wrong, and so who can put it right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The topology is wired wrongly. Change the code.
+    Topology,
+    /// A setting is wrong, or the broker refuses it or the credentials. Change the configuration.
+    Config,
+    /// An input record does not decode.
+    Decode,
+    /// An input record has no usable timestamp.
+    Timestamp,
+    /// A processor or punctuator returned an error or panicked.
+    Processing,
+    /// An output record cannot be encoded, routed or written as it is.
+    Produce,
+    /// The state directory or a file in it cannot be used.
+    Storage,
+    /// A topic is missing, or is not what the application needs.
+    Topic,
+    /// The broker or a store cannot answer now. Trying again may work.
+    Unavailable,
+    /// This instance is no longer the one that may commit its tasks' work.
+    Fenced,
+    /// The application has stopped.
+    Closed,
+}
+
+/// An error of Millbeck's own: its kind, its cause, and as much of its place as is known.
+///
+/// `Display` tells all of it, including what to do.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    cause: Option<Arc<anyhow::Error>>,
+    advice: Option<String>,
+    task: Option<TaskId>,
+    node: Option<String>,
+    topic: Option<Arc<str>>,
+    partition: Option<u32>,
+    offset: Option<i64>,
+}
+
+impl Error {
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The error underneath, such as the one that a processor returned. It can be downcast.
+    pub fn cause(&self) -> Option<&anyhow::Error> {
+        self.0.cause.as_deref()
+    }
+
+    /// The task in which it happened.
+    pub fn task(&self) -> Option<TaskId> {
+        self.0.task
+    }
+
+    /// The name of the source, processor or sink in which it happened.
+    pub fn node(&self) -> Option<&str> {
+        self.0.node.as_deref()
+    }
+
+    /// The topic concerned: for an error in processing, that of the input record.
+    pub fn topic(&self) -> Option<&str> {
+        self.0.topic.as_deref()
+    }
+
+    /// The partition of [`topic`](Self::topic).
+    pub fn partition(&self) -> Option<u32> {
+        self.0.partition
+    }
+
+    /// The offset in [`partition`](Self::partition).
+    pub fn offset(&self) -> Option<i64> {
+        self.0.offset
+    }
+}
+
+/// For Millbeck's own crates; not part of the stable API.
+#[doc(hidden)]
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            cause: None,
+            advice: None,
+            task: None,
+            node: None,
+            topic: None,
+            partition: None,
+            offset: None,
+        }))
+    }
+
+    pub fn caused_by(mut self, cause: impl Into<anyhow::Error>) -> Self {
+        self.0.cause = Some(Arc::new(cause.into()));
+        self
+    }
+
+    pub fn advise(mut self, advice: impl Into<String>) -> Self {
+        self.0.advice = Some(advice.into());
+        self
+    }
+
+    pub fn in_task(mut self, task: TaskId) -> Self {
+        self.0.task = Some(task);
+        self
+    }
+
+    pub fn in_node(mut self, node: &str) -> Self {
+        self.0.node = Some(node.to_owned());
+        self
+    }
+
+    pub fn on_topic(mut self, topic: &str) -> Self {
+        self.0.topic = Some(topic.into());
+        self
+    }
+
+    pub fn on_partition(mut self, at: &TopicPartition) -> Self {
+        self.0.topic = Some(at.topic.clone());
+        self.0.partition = Some(at.partition);
+        self
+    }
+
+    pub fn at_offset(mut self, offset: i64) -> Self {
+        self.0.offset = Some(offset);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let details = &*self.0;
+        f.write_str(&details.message)?;
+        let place = [
+            details.task.map(|task| format!("task {task}")),
+            details.node.as_ref().map(|node| format!("node {node:?}")),
+            details.topic.as_ref().map(|topic| format!("topic {topic:?}")),
+            details.partition.map(|partition| format!("partition {partition}")),
+            details.offset.map(|offset| format!("offset {offset}")),
+        ];
+        let place: Vec<String> = place.into_iter().flatten().collect();
+        if !place.is_empty() {
+            write!(f, " ({})", place.join(", "))?;
+        }
+        if let Some(cause) = &details.cause {
+            write!(f, ": {cause:#}")?;
+        }
+        match &details.advice {
+            Some(advice) => write!(f, ". {advice}"),
+            None => Ok(()),
+        }
+    }
+}
+
+// `unwrap` and a `main` that returns an error both print `Debug`, and a person reads it.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+// No `source`: `Display` has the cause already, and reporters would print it twice.
+impl std::error::Error for Error {}
+
+/// Runs code that we do not control, and turns its panic into an error.
+#[inline]
+pub fn catch_panic<T>(code: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
+        Err(anyhow::anyhow!("panicked: {}", text.unwrap_or("no message")))
+    })
+}

@@ -1,0 +1,22 @@
+//! Records, serdes, errors and partitioning: the vocabulary of Millbeck's other crates.
+//!
+//! Applications depend on `millbeck`, which re-exports the stable part of this crate.
+
+mod batch;
+mod error;
+mod headers;
+mod names;
+pub mod partitioner;
+mod record;
+pub mod serdes;
+mod time;
+mod topic;
+
+pub use batch::{Batch, RawRecord};
+pub use error::{Error, ErrorKind, catch_panic};
+pub use headers::Headers;
+pub use names::{TaskId, TopicPartition, check_name};
+pub use record::{AnyRecord, Record};
+pub use serdes::{Codec, Serde};
+pub use time::Timestamp;
+pub use topic::Topic;

@@ -1,0 +1,52 @@
+use std::fmt;
+use std::sync::Arc;
+
+/// One partition of one sub-topology: the unit of work and of state. Shown as `0_3`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct TaskId {
+    /// The sub-topology's number in the topology's description.
+    pub sub_topology: u32,
+    /// The partition that the task reads of each source topic.
+    pub partition: u32,
+}
+
+impl TaskId {
+    /// The task for `partition` of `sub_topology`.
+    pub const fn new(sub_topology: u32, partition: u32) -> Self {
+        Self { sub_topology, partition }
+    }
+}
+
+impl fmt::Display for TaskId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}_{}", self.sub_topology, self.partition)
+    }
+}
+
+/// One partition of one topic.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TopicPartition {
+    /// The topic's name.
+    pub topic: Arc<str>,
+    /// The partition's number.
+    pub partition: u32,
+}
+
+impl TopicPartition {
+    /// `partition` of `topic`.
+    pub fn new(topic: impl Into<Arc<str>>, partition: u32) -> Self {
+        Self { topic: topic.into(), partition }
+    }
+}
+
+/// Checks a name that becomes part of a topic's name or of a path, by Kafka's rules for topics.
+pub fn check_name(what: &str, name: &str) -> Result<(), String> {
+    let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+    if matches!(name, "" | "." | "..") || name.len() > 249 || !name.chars().all(legal) {
+        return Err(format!(
+            "{name:?} is not a valid {what}: use 1 to 249 ASCII letters, digits, '.', '_' and '-'"
+        ));
+    }
+    Ok(())
+}

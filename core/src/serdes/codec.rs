@@ -1,0 +1,87 @@
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::Serde;
+use crate::{RawRecord, Record};
+
+/// A key serde and a value serde, with their own types erased.
+pub struct Codec<K, V> {
+    /// The serde of keys.
+    pub key: Arc<dyn Serde<Item = K>>,
+    /// The serde of values.
+    pub value: Arc<dyn Serde<Item = V>>,
+}
+
+impl<K: Send + 'static, V: Send + 'static> Codec<K, V> {
+    /// Pairs two serdes.
+    pub fn new(key: impl Serde<Item = K>, value: impl Serde<Item = V>) -> Self {
+        Self { key: Arc::new(key), value: Arc::new(value) }
+    }
+
+    /// Decodes a record.
+    #[inline]
+    pub fn decode(&self, raw: RawRecord<'_>) -> Result<Record<K, V>> {
+        let key = decode(&*self.key, raw.key).context("the key")?;
+        let value = decode(&*self.value, raw.value).context("the value")?;
+        Ok(Record::new(key, value, raw.timestamp).with_headers(raw.headers))
+    }
+
+    /// Encodes a record into `buffers`, which are reused from one record to the next.
+    #[inline]
+    pub fn encode<'a>(
+        &self,
+        record: &Record<K, V>,
+        buffers: &'a mut [Vec<u8>; 2],
+    ) -> Result<RawRecord<'a>> {
+        let [key, value] = buffers;
+        Ok(RawRecord {
+            key: self.encode_key(&record.key, key)?,
+            value: self.encode_value(&record.value, value)?,
+            timestamp: record.timestamp,
+            headers: record.headers.clone(),
+        })
+    }
+
+    /// Encodes a key into `buffer`, unless it is null.
+    #[inline]
+    pub fn encode_key<'a>(&self, key: &K, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>> {
+        encode(&*self.key, key, buffer).context("the key")
+    }
+
+    /// Encodes a value into `buffer`, unless it is null.
+    #[inline]
+    pub fn encode_value<'a>(&self, value: &V, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>> {
+        encode(&*self.value, value, buffer).context("the value")
+    }
+}
+
+impl<K, V> Clone for Codec<K, V> {
+    fn clone(&self) -> Self {
+        Self { key: self.key.clone(), value: self.value.clone() }
+    }
+}
+
+#[inline]
+fn decode<T: Send + 'static>(serde: &dyn Serde<Item = T>, bytes: Option<&[u8]>) -> Result<T> {
+    match bytes {
+        Some(bytes) => serde.deserialize(bytes),
+        None => {
+            serde.null().context("it is null, which only a serde wrapped in `Nullable` accepts")
+        }
+    }
+}
+
+#[inline]
+fn encode<'a, T: Send + 'static>(
+    serde: &dyn Serde<Item = T>,
+    item: &T,
+    buffer: &'a mut Vec<u8>,
+) -> Result<Option<&'a [u8]>> {
+    if serde.is_null(item) {
+        return Ok(None);
+    }
+    buffer.clear();
+    serde.serialize(item, buffer)?;
+    Ok(Some(buffer))
+}

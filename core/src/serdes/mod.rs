@@ -1,0 +1,85 @@
+//! Values to bytes and back. Those with a twin in Java's `Serdes` write the same bytes.
+
+mod codec;
+mod json;
+mod numbers;
+mod text;
+
+use anyhow::Result;
+
+pub use codec::Codec;
+pub use json::Json;
+pub use numbers::{Bool, EpochMillis, F32, F64, I16, I32, I64};
+pub use text::{Bytes, Utf8, Uuid};
+
+/// Encodes and decodes one type.
+///
+/// A serde never sees a null. Unless it is wrapped in [`Nullable`], a null is a decoding error.
+pub trait Serde: Send + Sync + 'static {
+    /// The type that is encoded.
+    type Item: Send + 'static;
+
+    /// Appends the encoding of `item` to `out`.
+    fn serialize(&self, item: &Self::Item, out: &mut Vec<u8>) -> Result<()>;
+
+    /// Decodes all of `bytes`.
+    fn deserialize(&self, bytes: &[u8]) -> Result<Self::Item>;
+
+    /// The item that a null stands for, if the type has one.
+    fn null(&self) -> Option<Self::Item> {
+        None
+    }
+
+    /// Whether `item` is written as a null.
+    fn is_null(&self, _item: &Self::Item) -> bool {
+        false
+    }
+}
+
+/// Makes a key or value an `Option`, with `None` for null. Zero bytes are not a null.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Nullable<S>(pub S);
+
+impl<S: Serde> Serde for Nullable<S> {
+    type Item = Option<S::Item>;
+
+    fn serialize(&self, item: &Self::Item, out: &mut Vec<u8>) -> Result<()> {
+        item.as_ref().map_or(Ok(()), |item| self.0.serialize(item, out))
+    }
+
+    fn deserialize(&self, bytes: &[u8]) -> Result<Self::Item> {
+        self.0.deserialize(bytes).map(Some)
+    }
+
+    fn null(&self) -> Option<Self::Item> {
+        Some(None)
+    }
+
+    fn is_null(&self, item: &Self::Item) -> bool {
+        item.as_ref().is_none_or(|item| self.0.is_null(item))
+    }
+}
+
+/// For a key or value that does not matter: reads anything as `()`, and writes null.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ignore;
+
+impl Serde for Ignore {
+    type Item = ();
+
+    fn serialize(&self, (): &(), _out: &mut Vec<u8>) -> Result<()> {
+        Ok(())
+    }
+
+    fn deserialize(&self, _bytes: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn null(&self) -> Option<()> {
+        Some(())
+    }
+
+    fn is_null(&self, (): &()) -> bool {
+        true
+    }
+}

@@ -1,0 +1,55 @@
+use anyhow::Result;
+
+use super::Serde;
+
+/// The bytes as they are.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bytes;
+
+impl Serde for Bytes {
+    type Item = Vec<u8>;
+
+    fn serialize(&self, item: &Vec<u8>, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(item);
+        Ok(())
+    }
+
+    fn deserialize(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+        Ok(bytes.to_vec())
+    }
+}
+
+/// A `String`, as UTF-8. Invalid UTF-8 is an error, where Java would replace it and so merge keys.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Utf8;
+
+impl Serde for Utf8 {
+    type Item = String;
+
+    fn serialize(&self, item: &String, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(item.as_bytes());
+        Ok(())
+    }
+
+    fn deserialize(&self, bytes: &[u8]) -> Result<String> {
+        Ok(std::str::from_utf8(bytes)?.to_owned())
+    }
+}
+
+/// A [`uuid::Uuid`], as Java's `UUID`: its hyphenated text.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Uuid;
+
+impl Serde for Uuid {
+    type Item = uuid::Uuid;
+
+    fn serialize(&self, item: &uuid::Uuid, out: &mut Vec<u8>) -> Result<()> {
+        let mut text = uuid::Uuid::encode_buffer();
+        out.extend_from_slice(item.hyphenated().encode_lower(&mut text).as_bytes());
+        Ok(())
+    }
+
+    fn deserialize(&self, bytes: &[u8]) -> Result<uuid::Uuid> {
+        Ok(uuid::Uuid::try_parse_ascii(bytes)?)
+    }
+}

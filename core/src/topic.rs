@@ -1,0 +1,55 @@
+use std::fmt;
+
+use crate::{Codec, Error, ErrorKind, RawRecord, Record, Serde};
+
+/// A topic's name and serdes, for writing to it and reading from it in a test.
+pub struct Topic<K, V> {
+    name: String,
+    codec: Codec<K, V>,
+}
+
+impl<K: Send + 'static, V: Send + 'static> Topic<K, V> {
+    /// The topic `name`, whose keys and values are encoded by `key` and `value`.
+    pub fn new(
+        name: impl Into<String>,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+    ) -> Self {
+        Self { name: name.into(), codec: Codec::new(key, value) }
+    }
+
+    /// The topic's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    #[doc(hidden)]
+    pub fn encode<'a>(
+        &self,
+        record: &Record<K, V>,
+        buffers: &'a mut [Vec<u8>; 2],
+    ) -> Result<RawRecord<'a>, Error> {
+        let failed =
+            |cause| Error::new(ErrorKind::Produce, "cannot encode a record").caused_by(cause);
+        self.codec.encode(record, buffers).map_err(|cause| failed(cause).on_topic(&self.name))
+    }
+
+    #[doc(hidden)]
+    pub fn decode(&self, raw: RawRecord<'_>) -> Result<Record<K, V>, Error> {
+        let failed =
+            |cause| Error::new(ErrorKind::Decode, "a record does not decode").caused_by(cause);
+        self.codec.decode(raw).map_err(|cause| failed(cause).on_topic(&self.name))
+    }
+}
+
+impl<K, V> Clone for Topic<K, V> {
+    fn clone(&self) -> Self {
+        Self { name: self.name.clone(), codec: self.codec.clone() }
+    }
+}
+
+impl<K, V> fmt::Debug for Topic<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Topic").field(&self.name).finish()
+    }
+}

@@ -1,0 +1,139 @@
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, ensure};
+use millbeck_core::{Codec, Record, TaskId, Timestamp};
+use millbeck_stores::{PendingChange, Stamp};
+
+use crate::processor::{Hooks, Processor};
+use crate::punctuation::{Every, Punctuator};
+use crate::store::{Change, KeyValue, NOT_ATTACHED, StoreKind};
+use crate::task::flow::Flow;
+use crate::topology::{Branch, MAIN_PORT};
+
+/// Where a record was read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Origin<'a> {
+    /// The topic.
+    pub topic: &'a str,
+    /// The partition.
+    pub partition: u32,
+    /// The offset.
+    pub offset: i64,
+}
+
+/// A processor's way to its children, its stores and the time. It is lent for one call.
+pub struct Context<'a, P> {
+    flow: Flow<'a>,
+    hooks: &'a mut Hooks<P>,
+    stamp: Stamp,
+}
+
+impl<'a, P: Processor> Context<'a, P> {
+    pub(crate) fn new(flow: Flow<'a>, hooks: &'a mut Hooks<P>, stamp: Stamp) -> Self {
+        Self { flow, hooks, stamp }
+    }
+
+    /// Passes a record to every child of the processor's node, in the order in which they were
+    /// added, and returns once it has gone all the way downstream.
+    ///
+    /// An error means that something downstream has stopped the task. Ignoring it does not undo that.
+    #[inline]
+    pub fn forward(&mut self, record: P::Out) -> Result<()> {
+        self.flow.forward(MAIN_PORT, record).map_err(|_| self.flow.halt_reason())
+    }
+
+    /// Passes a record to one chosen child: the one that hangs from `branch`.
+    pub fn forward_to<T: Send + 'static>(&mut self, branch: Branch<T>, record: T) -> Result<()> {
+        ensure!(branch.node == self.flow.plan().id, "this branch belongs to another processor");
+        self.flow.forward(branch.port, record).map_err(|_| self.flow.halt_reason())
+    }
+
+    /// Opens an attached store. The view borrows the context, so let it go before forwarding.
+    #[inline]
+    pub fn store<S: StoreKind>(&mut self, store: S) -> S::View<'_> {
+        S::view(self.flow.access(store.id(), &self.stamp))
+    }
+
+    /// Calls `callback` for each change to `store`, so that it can hand the change downstream.
+    ///
+    /// With the store's [cache](crate::store::StoreBuilder::with_cache) on, the call comes once per
+    /// changed key, just before each commit, with the timestamp and headers of the key's last write.
+    /// Otherwise it comes once per write, when the callback that wrote has returned.
+    ///
+    /// A store can have only one such callback.
+    pub fn on_change<K: Send + 'static, V: Send + 'static>(
+        &mut self,
+        store: KeyValue<K, V>,
+        callback: OnChange<P, K, V>,
+    ) -> Result<()> {
+        let index = self.flow.plan().store_index(store.id()).context(NOT_ATTACHED)?;
+        let plan = &self.flow.graph.stores[index];
+        let codec: Codec<K, V> = plan.codec().context(NOT_ATTACHED)?.clone();
+        let first = self.flow.env.state.stores[index].watch();
+        ensure!(first, "the store {:?} already has an `on_change` callback", plan.name);
+        let watcher = move |processor: &mut P, ctx: &mut Context<'_, P>, change: PendingChange| {
+            let decode = |value: Option<&[u8]>| {
+                value.map(|bytes| codec.value.deserialize(bytes)).transpose()
+            };
+            let values =
+                Change { new: decode(change.new.as_deref())?, old: decode(change.old.as_deref())? };
+            let record =
+                Record::new(codec.key.deserialize(&change.key)?, values, change.stamp.timestamp);
+            callback(processor, ctx, record.with_headers(change.stamp.headers))
+        };
+        self.hooks.watchers.push((index, Arc::new(watcher)));
+        Ok(())
+    }
+
+    /// Calls `callback` at regular times, between records, with the stream time or the wall-clock
+    /// time of the call. Ticks that were missed are skipped.
+    ///
+    /// Fails if the interval is under a millisecond.
+    pub fn schedule(
+        &mut self,
+        every: Every,
+        callback: fn(&mut P, &mut Context<'_, P>, Timestamp) -> Result<()>,
+    ) -> Result<Punctuator> {
+        let env = &mut *self.flow.env;
+        let punctuator = env.timetable.add(every, self.flow.node, env.now)?;
+        self.hooks.punctuators.insert(punctuator, callback);
+        Ok(punctuator)
+    }
+
+    /// Stops one of this processor's punctuators, which may be the one that is running.
+    pub fn cancel(&mut self, punctuator: Punctuator) {
+        if self.hooks.punctuators.remove(&punctuator).is_some() {
+            self.flow.env.timetable.remove(punctuator);
+        }
+    }
+
+    /// Asks for a commit soon, without waiting for the commit interval or for the commit.
+    pub fn request_commit(&mut self) {
+        self.flow.env.commit_requested = true;
+    }
+
+    /// The input record that led to this call. `None` in `init` and downstream of a punctuator.
+    pub fn origin(&self) -> Option<Origin<'_>> {
+        let (input, offset) = self.flow.env.origin?;
+        let from = &self.flow.env.partitions[input];
+        Some(Origin { topic: &from.topic, partition: from.partition, offset })
+    }
+
+    /// The task that this instance belongs to.
+    pub fn task(&self) -> TaskId {
+        self.flow.env.task
+    }
+
+    /// The highest timestamp that the task has seen, also before a restart. `None` until its first record.
+    pub fn stream_time(&self) -> Option<Timestamp> {
+        self.flow.env.stream_time
+    }
+
+    /// The wall-clock time. It is read about once a millisecond, and stands still during a call.
+    pub fn wall_clock(&self) -> Timestamp {
+        self.flow.env.now
+    }
+}
+
+type OnChange<P, K, V> = fn(&mut P, &mut Context<'_, P>, Record<K, Change<V>>) -> Result<()>;

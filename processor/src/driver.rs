@@ -1,0 +1,244 @@
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use millbeck_core::{
+    Batch, Error, ErrorKind, RawRecord, Record, TaskId, Timestamp, Topic, TopicPartition,
+};
+use millbeck_stores::{Stamp, TaskState};
+
+use crate::policy::ErrorPolicy;
+use crate::store::{Store, StoreKind};
+use crate::task::{Failure, Fetched, Position, Task, TaskSettings, TopicOutput};
+use crate::topology::{Subscription, Topology};
+
+/// The settings of a [`TestDriver`].
+#[must_use]
+pub struct TestDriverBuilder {
+    topology: Topology,
+    settings: TaskSettings,
+    now: Timestamp,
+    auto_commit: bool,
+}
+
+impl TestDriverBuilder {
+    /// Where the wall clock starts. The default is the epoch.
+    pub fn wall_clock(self, now: Timestamp) -> Self {
+        Self { now, ..self }
+    }
+
+    /// What to do about bad records. The driver restarts nothing: it takes that reaction for `Stop`.
+    pub fn error_policy(mut self, policy: ErrorPolicy) -> Self {
+        self.settings.error_policy = policy;
+        self
+    }
+
+    /// `false` turns every record cache off, as `statestore.cache.max.bytes=0` does.
+    pub fn record_cache(mut self, enabled: bool) -> Self {
+        self.settings.record_cache = enabled;
+        self
+    }
+
+    /// Commits only on [`TestDriver::commit`] or a processor's request, so that a test can see what
+    /// a record cache holds back.
+    pub fn manual_commits(self) -> Self {
+        Self { auto_commit: false, ..self }
+    }
+
+    /// Creates and initializes the processors.
+    pub fn build(self) -> Result<TestDriver, Error> {
+        let Self { topology, mut settings, now, auto_commit } = self;
+        // No more input is on its way, so there is nothing to wait for.
+        settings.max_idle = None;
+        let tasks = topology.sub_topologies().iter().zip(0..).map(|(sub, number)| {
+            let state = TaskState::new(sub.stores.iter().map(|store| store.spec(&settings, 0)));
+            Task::new(sub.clone(), TaskId::new(number, 0), settings.clone(), state)
+        });
+        let mut driver = TestDriver {
+            tasks: tasks.collect(),
+            topology,
+            topics: HashMap::new(),
+            in_transit: VecDeque::new(),
+            stamp: Stamp { timestamp: now, ..Stamp::default() },
+            auto_commit,
+        };
+        driver.on_every_task(|task| task.init(now), false)?;
+        Ok(driver)
+    }
+}
+
+/// Runs a topology with no broker, no threads and no disk, on a clock that the test controls.
+///
+/// It steps the same tasks as a real application, with one partition per topic. Each call returns
+/// once its effects have gone all the way, through any repartition topic, and have been committed.
+/// After an error the task that failed stays stopped.
+pub struct TestDriver {
+    topology: Topology,
+    tasks: Vec<Task>,
+    topics: HashMap<Arc<str>, TopicState>,
+    /// Records on their way to a task's input, one at a time.
+    in_transit: VecDeque<((usize, usize), Fetched)>,
+    /// Its timestamp is the wall clock.
+    stamp: Stamp,
+    auto_commit: bool,
+}
+
+#[derive(Default)]
+struct TopicState {
+    /// The task and the input that read the topic.
+    reader: Option<(usize, usize)>,
+    next_offset: i64,
+    unread: Batch<()>,
+}
+
+const APPLICATION_ID: &str = "test";
+
+impl TestDriver {
+    /// A driver with the default settings.
+    pub fn new(topology: &Topology) -> Result<Self, Error> {
+        Self::builder(topology).build()
+    }
+
+    /// Starts to configure a driver. Its `application.id` is `test`.
+    pub fn builder(topology: &Topology) -> TestDriverBuilder {
+        let settings = TaskSettings::new(APPLICATION_ID);
+        TestDriverBuilder {
+            topology: topology.clone(),
+            settings,
+            now: Timestamp::EPOCH,
+            auto_commit: true,
+        }
+    }
+
+    /// Processes one record of an input topic.
+    pub fn pipe<K: Send + 'static, V: Send + 'static>(
+        &mut self,
+        topic: &Topic<K, V>,
+        record: Record<K, V>,
+    ) -> Result<(), Error> {
+        let mut buffers = Default::default();
+        let raw = topic.encode(&record, &mut buffers)?;
+        if !self.send(&topic.name().into(), raw) {
+            return Err(
+                Error::new(ErrorKind::Topic, "no source reads this topic").on_topic(topic.name())
+            );
+        }
+        self.settle(false)
+    }
+
+    /// What has been written to a topic since the last call.
+    pub fn read<K: Send + 'static, V: Send + 'static>(
+        &mut self,
+        topic: &Topic<K, V>,
+    ) -> Result<Vec<Record<K, V>>, Error> {
+        let unread =
+            self.topics.get_mut(topic.name()).map(|state| state.unread.take()).unwrap_or_default();
+        unread.iter().map(|(raw, ())| topic.decode(raw)).collect()
+    }
+
+    /// Moves the wall clock on, and runs the punctuators that become due.
+    pub fn advance_wall_clock(&mut self, by: Duration) -> Result<(), Error> {
+        let now = self.stamp.timestamp + by;
+        self.stamp.timestamp = now;
+        self.on_every_task(|task| task.advance_to(now), false)
+    }
+
+    /// Commits, which empties the record caches.
+    pub fn commit(&mut self) -> Result<(), Error> {
+        self.on_every_task(|_| Ok(()), true)
+    }
+
+    /// Opens a store, to look into it or to fill it.
+    pub fn store<S: StoreKind>(&mut self, store: &Store<S>) -> S::View<'_> {
+        S::view(self.tasks.iter_mut().find_map(|task| task.access(store.plan().id, &self.stamp)))
+    }
+
+    /// The number of records and errors skipped since the last call.
+    pub fn take_skipped(&mut self) -> u64 {
+        self.tasks.iter_mut().map(|task| task.take_counts().skipped).sum()
+    }
+
+    fn on_every_task(
+        &mut self,
+        act: impl Fn(&mut Task) -> Result<(), Failure>,
+        commit: bool,
+    ) -> Result<(), Error> {
+        for task in 0..self.tasks.len() {
+            act(&mut self.tasks[task]).map_err(|failure| failure.error)?;
+            self.collect(task, commit)?;
+        }
+        self.settle(commit)
+    }
+
+    fn settle(&mut self, commit: bool) -> Result<(), Error> {
+        while let Some(((index, input), fetched)) = self.in_transit.pop_front() {
+            let task = &mut self.tasks[index];
+            if task.is_hungry(input) {
+                task.offer(input, fetched);
+            }
+            while task.step().map_err(|failure| failure.error)? {}
+            self.collect(index, commit)?;
+        }
+        Ok(())
+    }
+
+    /// Takes a task's output, with a commit if one is due.
+    fn collect(&mut self, index: usize, commit: bool) -> Result<(), Error> {
+        let task = &mut self.tasks[index];
+        let output: Vec<TopicOutput> = if commit || self.auto_commit || task.commit_requested() {
+            let epoch = task.seal().map_err(|failure| failure.error)?;
+            task.state_mut().stores.iter_mut().for_each(|store| store.commit());
+            epoch.output
+        } else {
+            task.take_output()
+        };
+        for output in output {
+            let topic = output.topic.clone();
+            for (raw, _) in output.partition(1, 0)?.iter() {
+                self.send(&topic, raw.clone());
+                self.topics.entry(topic.clone()).or_default().unread.push(raw, ());
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a record on its way to the source that reads its topic, and tells whether one does.
+    fn send(&mut self, topic: &Arc<str>, raw: RawRecord<'_>) -> bool {
+        let state = self.topics.entry(topic.clone()).or_insert_with(|| {
+            let subs = self.topology.sub_topologies().iter().enumerate();
+            let sources =
+                subs.flat_map(|(task, sub)| sub.sources.iter().map(move |source| (task, source)));
+            // A pattern comes last, since it may match a repartition topic too.
+            let source =
+                sources.filter(|(_, source)| source.reads(topic, APPLICATION_ID)).min_by_key(
+                    |(_, source)| matches!(source.subscription, Subscription::Pattern { .. }),
+                );
+            let reader = source.map(|(task, source)| {
+                (
+                    task,
+                    self.tasks[task].add_input(
+                        source,
+                        TopicPartition::new(topic.clone(), 0),
+                        Position::default(),
+                    ),
+                )
+            });
+            TopicState { reader, ..TopicState::default() }
+        });
+        let Some(reader) = state.reader else { return false };
+        let mut records = Batch::default();
+        records.push(raw, state.next_offset);
+        state.next_offset += 1;
+        self.in_transit.push_back((
+            reader,
+            Fetched { records, next_offset: state.next_offset, caught_up: true },
+        ));
+        true
+    }
+}
+
+impl Drop for TestDriver {
+    fn drop(&mut self) {
+        self.tasks.drain(..).for_each(|task| drop(task.close()));
+    }
+}

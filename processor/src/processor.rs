@@ -1,0 +1,149 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use millbeck_core::{AnyRecord, Error, ErrorKind, Timestamp, catch_panic};
+use millbeck_stores::{PendingChange, Stamp};
+
+use crate::context::Context;
+use crate::punctuation::Punctuator;
+use crate::task::flow::{Flow, Halted, Parcel, Step};
+
+/// One step of a topology. Each task has an instance of its own, and calls it for one record at a
+/// time, so it needs no locks.
+///
+/// An error or a panic in any method goes to the [`ErrorPolicy`](crate::ErrorPolicy). Fields do not
+/// survive a restart or a rollback, which make a new instance: what must last belongs in a store.
+/// A method runs on a tokio worker, so it should not block.
+pub trait Processor: Sized + Send + 'static {
+    /// What it receives: a `Record<K, V>`.
+    type In: AnyRecord;
+    /// What it forwards: a `Record<K, V>`, or `()` if it forwards nothing.
+    type Out: Send + 'static;
+
+    /// Runs before the first record, once the task's stores are restored and the nodes downstream
+    /// are initialized. The place to schedule punctuators. An error here is never skipped.
+    fn init(&mut self, _ctx: &mut Context<'_, Self>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Handles one record.
+    fn process(&mut self, ctx: &mut Context<'_, Self>, record: Self::In) -> Result<()>;
+
+    /// Runs when the task ends, if `init` succeeded. The last commit is over by then, so there is
+    /// no context to forward or store with. An error here is logged.
+    fn close(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub(crate) type PunctuatorFn<P> = fn(&mut P, &mut Context<'_, P>, Timestamp) -> Result<()>;
+pub(crate) type WatcherFn<P> =
+    Arc<dyn Fn(&mut P, &mut Context<'_, P>, PendingChange) -> Result<()> + Send + Sync>;
+
+/// The callbacks that a processor has registered. They lie beside it, so they can take `&mut self`.
+pub(crate) struct Hooks<P> {
+    pub punctuators: HashMap<Punctuator, PunctuatorFn<P>>,
+    /// By the store's place in the task's state.
+    pub watchers: Vec<(usize, WatcherFn<P>)>,
+}
+
+/// Watchers that write to watched stores cause further rounds; this many is taken for a loop.
+pub(crate) const MAX_CHANGE_ROUNDS: usize = 1000;
+
+pub(crate) fn endless_changes() -> Error {
+    Error::new(ErrorKind::Processing, "store changes keep causing further changes")
+        .advise("Do not write to a store from its own `on_change` callback every time")
+}
+
+/// A user's processor as a node of a task.
+pub(crate) struct ProcessorStep<P> {
+    processor: P,
+    hooks: Hooks<P>,
+    initialized: bool,
+}
+
+impl<P: Processor> ProcessorStep<P> {
+    pub fn new(processor: P) -> Self {
+        let hooks = Hooks { punctuators: HashMap::new(), watchers: Vec::new() };
+        Self { processor, hooks, initialized: false }
+    }
+
+    #[inline]
+    fn call(
+        &mut self,
+        flow: &mut Flow<'_>,
+        stamp: Stamp,
+        code: impl FnOnce(&mut P, &mut Context<'_, P>) -> Result<()>,
+    ) -> Result<(), Halted> {
+        let mut ctx = Context::new(flow.reborrow(), &mut self.hooks, stamp);
+        let outcome = catch_panic(|| code(&mut self.processor, &mut ctx));
+        flow.settle(outcome, ErrorKind::Processing, "a processor failed")
+    }
+
+    /// Hands on what a callback changed before its siblings run, to keep the order depth first.
+    #[inline]
+    fn deliver_own_changes(&mut self, flow: &mut Flow<'_>) -> Result<(), Halted> {
+        if !self.hooks.watchers.is_empty() {
+            self.deliver_changes(flow, false)?;
+        }
+        Ok(())
+    }
+}
+
+impl<P: Processor> Step for ProcessorStep<P> {
+    fn init(&mut self, flow: &mut Flow<'_>) -> Result<(), Halted> {
+        let stamp = flow.stamp(flow.env.stream_time.unwrap_or(flow.env.now));
+        let mut ctx = Context::new(flow.reborrow(), &mut self.hooks, stamp);
+        if let Err(cause) = catch_panic(|| self.processor.init(&mut ctx)) {
+            let error = Error::new(ErrorKind::Processing, "a processor's init failed");
+            return Err(flow.halt(error.caused_by(cause)));
+        }
+        self.initialized = true;
+        flow.check()
+    }
+
+    fn accept(&mut self, flow: &mut Flow<'_>, parcel: Parcel<'_>) -> Result<(), Halted> {
+        let record: P::In = parcel.open();
+        let mut stamp = flow.stamp(record.timestamp());
+        if !flow.plan().stores.is_empty() {
+            stamp.headers = record.headers().clone();
+        }
+        self.call(flow, stamp, |processor, ctx| processor.process(ctx, record))?;
+        self.deliver_own_changes(flow)
+    }
+
+    fn punctuate(
+        &mut self,
+        flow: &mut Flow<'_>,
+        which: Punctuator,
+        time: Timestamp,
+    ) -> Result<(), Halted> {
+        let Some(&callback) = self.hooks.punctuators.get(&which) else { return Ok(()) };
+        self.call(flow, flow.stamp(time), |processor, ctx| callback(processor, ctx, time))?;
+        self.deliver_own_changes(flow)
+    }
+
+    fn deliver_changes(&mut self, flow: &mut Flow<'_>, committing: bool) -> Result<(), Halted> {
+        for index in 0..self.hooks.watchers.len() {
+            let store = self.hooks.watchers[index].0;
+            if !flow.env.state.stores[store].has_changes(committing) {
+                continue;
+            }
+            let watcher = self.hooks.watchers[index].1.clone();
+            let outer = flow.env.origin;
+            for change in flow.env.state.stores[store].take_changes() {
+                flow.env.origin = change.stamp.origin;
+                self.call(flow, change.stamp.clone(), |processor, ctx| {
+                    watcher(processor, ctx, change)
+                })?;
+            }
+            flow.env.origin = outer;
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) -> Result<()> {
+        if self.initialized { self.processor.close() } else { Ok(()) }
+    }
+}

@@ -1,0 +1,124 @@
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use millbeck_core::Timestamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Clock {
+    Stream,
+    Wall,
+}
+
+/// When a punctuator is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Every {
+    clock: Clock,
+    interval: Duration,
+    anchor: Option<Timestamp>,
+}
+
+impl Every {
+    /// As soon as the task has a stream time, and then whenever that reaches a multiple of
+    /// `interval`. Stream time stands still while no records come.
+    pub fn stream_time(interval: Duration) -> Self {
+        Self { clock: Clock::Stream, interval, anchor: None }
+    }
+
+    /// One `interval` from now and after each further one, with or without input.
+    pub fn wall_clock(interval: Duration) -> Self {
+        Self { clock: Clock::Wall, interval, anchor: None }
+    }
+
+    /// Puts the ticks at `start` and at whole intervals after it, so that a restart does not shift them.
+    pub fn anchored_at(self, start: Timestamp) -> Self {
+        Self { anchor: Some(start), ..self }
+    }
+
+    fn ticks(self, now: Timestamp) -> Option<Ticks> {
+        let from = |due| Ticks { due, interval: self.interval };
+        match (self.clock, self.anchor) {
+            (Clock::Stream, anchor) => Some(from(anchor.unwrap_or(Timestamp::EPOCH))),
+            (Clock::Wall, Some(anchor)) if anchor >= now => Some(from(anchor)),
+            (Clock::Wall, anchor) => from(anchor.unwrap_or(now)).after(now),
+        }
+    }
+}
+
+/// A scheduled punctuator, for [`Context::cancel`](crate::Context::cancel).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Punctuator(u64);
+
+/// An endless stream of due instants, of which `due` is the next.
+#[derive(Clone, Copy)]
+struct Ticks {
+    due: Timestamp,
+    interval: Duration,
+}
+
+impl Ticks {
+    /// What is left of the stream after `now`, which is not before `due`. `None` at the end of time.
+    fn after(self, now: Timestamp) -> Option<Self> {
+        let (due, interval) = (i128::from(self.due.as_millis()), self.interval.as_millis() as i128);
+        let passed = (i128::from(now.as_millis()) - due) / interval + 1;
+        let due = i64::try_from(due + passed * interval).ok()?;
+        Some(Self { due: Timestamp::from_millis(due), ..self })
+    }
+}
+
+struct Scheduled {
+    clock: Clock,
+    ticks: Ticks,
+    node: usize,
+}
+
+/// A task's punctuators, merged into one stream of due instants per clock.
+#[derive(Default)]
+pub(crate) struct Timetable {
+    scheduled: HashMap<Punctuator, Scheduled>,
+    queues: [BTreeSet<(Timestamp, Punctuator)>; 2],
+    issued: u64,
+}
+
+impl Timetable {
+    pub fn add(&mut self, every: Every, node: usize, now: Timestamp) -> Result<Punctuator> {
+        ensure!(every.interval.as_millis() > 0, "a punctuator's interval must be at least 1 ms");
+        self.issued += 1;
+        let punctuator = Punctuator(self.issued);
+        if let Some(ticks) = every.ticks(now) {
+            self.insert(punctuator, Scheduled { clock: every.clock, ticks, node });
+        }
+        Ok(punctuator)
+    }
+
+    fn insert(&mut self, punctuator: Punctuator, scheduled: Scheduled) {
+        self.queues[scheduled.clock as usize].insert((scheduled.ticks.due, punctuator));
+        self.scheduled.insert(punctuator, scheduled);
+    }
+
+    pub fn remove(&mut self, punctuator: Punctuator) {
+        if let Some(Scheduled { clock, ticks, .. }) = self.scheduled.remove(&punctuator) {
+            self.queues[clock as usize].remove(&(ticks.due, punctuator));
+        }
+    }
+
+    #[inline]
+    pub fn next_due(&self, clock: Clock) -> Option<Timestamp> {
+        self.queues[clock as usize].first().map(|&(due, _)| due)
+    }
+
+    /// The punctuators that are due at `now`, each with its node. They move on to their next ticks.
+    pub fn take_due(&mut self, clock: Clock, now: Timestamp) -> Vec<(Punctuator, usize)> {
+        let mut due = Vec::new();
+        while self.next_due(clock).is_some_and(|next| next <= now)
+            && let Some((_, punctuator)) = self.queues[clock as usize].pop_first()
+            && let Some(scheduled) = self.scheduled.remove(&punctuator)
+        {
+            due.push((punctuator, scheduled.node));
+            if let Some(ticks) = scheduled.ticks.after(now) {
+                self.insert(punctuator, Scheduled { ticks, ..scheduled });
+            }
+        }
+        due
+    }
+}

@@ -1,0 +1,215 @@
+//! A record's way through a task's nodes, depth first, and what happens when one of them fails.
+
+use std::any::Any;
+use std::cell::{OnceCell, RefCell};
+
+use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
+use millbeck_stores::{Stamp, TaskState};
+
+use super::output::Output;
+use super::{Counts, Failure, TaskSettings};
+use crate::policy::Reaction;
+use crate::punctuation::{Punctuator, Timetable};
+use crate::store::Access;
+use crate::topology::{Id, NodePlan, SubTopology};
+
+/// The task has failed, and [`Env::failure`] says why.
+pub(crate) struct Halted;
+
+/// A record whose type is erased for the trip from one node to the next.
+pub(crate) struct Parcel<'a>(&'a mut dyn Any);
+
+impl Parcel<'_> {
+    #[inline]
+    pub fn open<T: 'static>(self) -> T {
+        let record = self.0.downcast_mut::<Option<T>>().and_then(Option::take);
+        record.expect("the builder's types allow an edge only between nodes that agree")
+    }
+}
+
+/// One node of a running task. A sink needs only `accept`, and a source nothing.
+pub(crate) trait Step: Send {
+    fn init(&mut self, _flow: &mut Flow<'_>) -> Result<(), Halted> {
+        Ok(())
+    }
+
+    fn accept(&mut self, _flow: &mut Flow<'_>, _parcel: Parcel<'_>) -> Result<(), Halted> {
+        Ok(())
+    }
+
+    fn punctuate(
+        &mut self,
+        _flow: &mut Flow<'_>,
+        _which: Punctuator,
+        _time: Timestamp,
+    ) -> Result<(), Halted> {
+        Ok(())
+    }
+
+    /// Runs the node's `on_change` callbacks; those of cached stores only when `committing`.
+    fn deliver_changes(&mut self, _flow: &mut Flow<'_>, _committing: bool) -> Result<(), Halted> {
+        Ok(())
+    }
+
+    fn close(&mut self) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
+/// What all the nodes of a task share.
+pub(crate) struct Env {
+    pub task: TaskId,
+    pub settings: TaskSettings,
+    /// The partition behind each of the task's inputs.
+    pub partitions: Vec<TopicPartition>,
+    /// The input and offset of the record being processed.
+    pub origin: Option<(usize, i64)>,
+    pub now: Timestamp,
+    pub stream_time: Option<Timestamp>,
+    pub state: TaskState,
+    pub output: Output,
+    pub timetable: Timetable,
+    /// For encoding a key and a value.
+    pub buffers: RefCell<[Vec<u8>; 2]>,
+    pub commit_requested: bool,
+    pub counts: Counts,
+    /// Set by a store that could not be read, so that swallowing the error changes nothing.
+    pub storage_fault: OnceCell<Error>,
+    pub failure: Option<Failure>,
+}
+
+/// The running node's view of its task. Parents come before children in `graph`, so everything
+/// that it can forward to is in `downstream`.
+pub(crate) struct Flow<'a> {
+    pub graph: &'a SubTopology,
+    pub node: usize,
+    pub downstream: &'a mut [Box<dyn Step>],
+    pub env: &'a mut Env,
+}
+
+impl<'a> Flow<'a> {
+    /// Splits `node` off from what follows it. `steps` is a tail of the task's steps.
+    #[inline]
+    pub fn enter(
+        graph: &'a SubTopology,
+        node: usize,
+        steps: &'a mut [Box<dyn Step>],
+        env: &'a mut Env,
+    ) -> (&'a mut dyn Step, Self) {
+        let index = node - (graph.nodes.len() - steps.len());
+        let (upstream, downstream) = steps.split_at_mut(index + 1);
+        (&mut *upstream[index], Self { graph, node, downstream, env })
+    }
+
+    #[inline]
+    pub fn reborrow(&mut self) -> Flow<'_> {
+        Flow { graph: self.graph, node: self.node, downstream: self.downstream, env: self.env }
+    }
+
+    #[inline]
+    pub fn plan(&self) -> &'a NodePlan {
+        &self.graph.nodes[self.node]
+    }
+
+    #[inline]
+    pub fn stamp(&self, timestamp: Timestamp) -> Stamp {
+        Stamp { timestamp, origin: self.env.origin, ..Stamp::default() }
+    }
+
+    /// The last child gets the original, so a straight chain copies nothing.
+    #[inline]
+    pub fn forward<T: 'static>(&mut self, port: usize, record: T) -> Result<(), Halted> {
+        self.check()?;
+        let port = &self.plan().ports[port];
+        let Some((&last, others)) = port.children.split_last() else { return Ok(()) };
+        for &child in others {
+            self.hand(child, port.copy(&record))?;
+        }
+        self.hand(last, record)
+    }
+
+    #[inline]
+    fn hand<T: 'static>(&mut self, child: usize, record: T) -> Result<(), Halted> {
+        let (step, mut flow) = Flow::enter(self.graph, child, self.downstream, self.env);
+        step.accept(&mut flow, Parcel(&mut Some(record)))
+    }
+
+    /// `None` if the store is not attached to this node.
+    #[inline]
+    pub fn access<'s>(&'s mut self, store: Id, stamp: &'s Stamp) -> Option<Access<'s>> {
+        let index = self.plan().store_index(store)?;
+        Some(Access::new(&self.graph.stores[index], index, self.env, stamp))
+    }
+
+    /// Whether the task may go on.
+    #[inline]
+    pub fn check(&mut self) -> Result<(), Halted> {
+        if let Some(fault) = self.env.storage_fault.take() {
+            self.env.failure = Some(Failure { error: self.locate(fault), restart: false });
+        }
+        if self.env.failure.is_some() { Err(Halted) } else { Ok(()) }
+    }
+
+    /// Puts a node's error to the policy, unless it is only the echo of one further downstream.
+    #[inline]
+    pub fn settle(
+        &mut self,
+        outcome: anyhow::Result<()>,
+        kind: ErrorKind,
+        what: &str,
+    ) -> Result<(), Halted> {
+        self.check()?;
+        outcome.or_else(|cause| self.judge(Error::new(kind, what).caused_by(cause)))
+    }
+
+    #[cold]
+    fn judge(&mut self, error: Error) -> Result<(), Halted> {
+        let error = self.locate(error);
+        let reaction = self.env.settings.error_policy.decide(&error);
+        if reaction == Reaction::Skip {
+            self.skip(error);
+            return Ok(());
+        }
+        let restart = reaction == Reaction::RestartTask;
+        let advice = "Fix the cause and restart, or set an error policy that skips such records";
+        let error = if restart { error } else { error.advise(advice) };
+        self.env.failure = Some(Failure { error, restart });
+        Err(Halted)
+    }
+
+    #[cold]
+    pub fn skip(&mut self, reason: Error) {
+        tracing::warn!("skipped: {}", self.locate(reason));
+        self.env.counts.skipped += 1;
+    }
+
+    /// Fails the task with an error that cannot be skipped.
+    #[cold]
+    pub fn halt(&mut self, error: Error) -> Halted {
+        if self.check().is_ok() {
+            let error = self.locate(error);
+            let restart = self.env.settings.error_policy.decide(&error) == Reaction::RestartTask;
+            self.env.failure = Some(Failure { error, restart });
+        }
+        Halted
+    }
+
+    /// What `forward` tells its caller once the task has failed.
+    #[cold]
+    pub fn halt_reason(&self) -> anyhow::Error {
+        match &self.env.failure {
+            Some(failure) => failure.error.clone().into(),
+            None => anyhow::anyhow!("the task has stopped"),
+        }
+    }
+
+    pub fn locate(&self, error: Error) -> Error {
+        let error = error.in_task(self.env.task).in_node(&self.plan().name);
+        match self.env.origin {
+            Some((input, offset)) => {
+                error.on_partition(&self.env.partitions[input]).at_offset(offset)
+            }
+            None => error,
+        }
+    }
+}

@@ -1,0 +1,150 @@
+use std::time::Duration;
+
+use millbeck_core::{Batch, RawRecord, Timestamp};
+
+use super::flow::{Flow, Halted};
+
+/// How far a task has got in one input partition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    /// The first offset that is not processed.
+    pub offset: i64,
+    /// The highest timestamp processed from this partition.
+    pub partition_time: Option<Timestamp>,
+}
+
+/// The next stretch of one partition.
+#[derive(Debug, Default)]
+pub struct Fetched {
+    /// Tagged with their offsets. There may be none.
+    pub records: Batch<i64>,
+    /// Where the next stretch begins: past these records, and perhaps past transaction markers.
+    pub next_offset: i64,
+    /// Whether the broker had nothing further to give.
+    pub caught_up: bool,
+}
+
+/// A source node's typed work for one partition: it holds that partition's next record, decoded.
+pub(crate) trait Reader: Send {
+    /// Decodes a record and gives its timestamp, or `None` if the record is to be passed over.
+    fn load(
+        &mut self,
+        flow: &mut Flow<'_>,
+        raw: RawRecord<'_>,
+        partition_time: Option<Timestamp>,
+    ) -> Result<Option<Timestamp>, Halted>;
+
+    /// Sends the loaded record downstream.
+    fn emit(&mut self, flow: &mut Flow<'_>) -> Result<(), Halted>;
+}
+
+/// One input partition's queue.
+pub(crate) struct Input {
+    /// The source node that reads it.
+    pub source: usize,
+    reader: Box<dyn Reader>,
+    fetched: Fetched,
+    cursor: usize,
+    /// The offset and timestamp of the record that `reader` holds.
+    head: Option<(i64, Timestamp)>,
+    position: Position,
+    /// Since when the task has been waiting for this partition, which has no lag.
+    idle_since: Option<Timestamp>,
+}
+
+/// Whether an input lets its task take a record from another.
+pub(crate) enum Wait {
+    No,
+    Until(Timestamp),
+    ForFetch,
+}
+
+impl Input {
+    pub fn new(source: usize, reader: Box<dyn Reader>, position: Position) -> Self {
+        Self {
+            source,
+            reader,
+            fetched: Fetched::default(),
+            cursor: 0,
+            head: None,
+            position,
+            idle_since: None,
+        }
+    }
+
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    pub fn is_hungry(&self) -> bool {
+        self.head.is_none() && self.cursor == self.fetched.records.len()
+    }
+
+    pub fn offer(&mut self, fetched: Fetched) {
+        debug_assert!(self.is_hungry());
+        (self.fetched, self.cursor) = (fetched, 0);
+        self.pass_gap();
+    }
+
+    /// Moves past markers and aborted records, so that a finished input shows no lag.
+    #[inline]
+    fn pass_gap(&mut self) {
+        if self.is_hungry() {
+            self.position.offset = self.position.offset.max(self.fetched.next_offset);
+            (self.fetched.records, self.cursor) = (Batch::default(), 0);
+        }
+    }
+
+    #[inline]
+    pub fn head_timestamp(&self) -> Option<Timestamp> {
+        self.head.map(|(_, timestamp)| timestamp)
+    }
+
+    #[inline]
+    pub fn needs_head(&self) -> bool {
+        self.head.is_none() && !self.is_hungry()
+    }
+
+    /// Decodes one record, and tells whether it became the head. `index` is this input's number.
+    #[inline]
+    pub fn load_head(&mut self, flow: &mut Flow<'_>, index: usize) -> Result<bool, Halted> {
+        let Some((raw, &offset)) = self.fetched.records.get(self.cursor) else { return Ok(false) };
+        self.cursor += 1;
+        // A client can deliver an offset twice.
+        if offset >= self.position.offset {
+            flow.env.origin = Some((index, offset));
+            let timestamp = self.reader.load(flow, raw, self.position.partition_time)?;
+            self.head = timestamp.map(|timestamp| (offset, timestamp));
+            self.position.offset = offset + i64::from(self.head.is_none());
+            self.idle_since = None;
+        }
+        self.pass_gap();
+        Ok(self.head.is_some())
+    }
+
+    #[inline]
+    pub fn process_head(&mut self, flow: &mut Flow<'_>, index: usize) -> Result<(), Halted> {
+        let Some((offset, timestamp)) = self.head.take() else { return Ok(()) };
+        flow.env.origin = Some((index, offset));
+        flow.env.stream_time = flow.env.stream_time.max(Some(timestamp));
+        self.reader.emit(flow)?;
+        let partition_time = self.position.partition_time.max(Some(timestamp));
+        self.position = Position { offset: offset + 1, partition_time };
+        self.pass_gap();
+        Ok(())
+    }
+
+    /// Asked while another input has a record. An empty buffer does not mean an empty partition.
+    pub fn wait(&mut self, max_idle: Duration, now: Timestamp) -> Wait {
+        if self.head.is_some() {
+            return Wait::No;
+        }
+        if !self.fetched.caught_up {
+            self.idle_since = None;
+            return Wait::ForFetch;
+        }
+        let since = self.idle_since.map_or(now, |since| since.min(now));
+        self.idle_since = Some(since);
+        if since + max_idle > now { Wait::Until(since + max_idle) } else { Wait::No }
+    }
+}

@@ -1,0 +1,344 @@
+//! A task: a synchronous value that is handed records and the time, and yields output and its next
+//! deadline. The runtime's actors and the test driver step this same value.
+
+pub(crate) mod flow;
+pub(crate) mod input;
+pub(crate) mod output;
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millbeck_core::{Batch, Error, ErrorKind, TaskId, Timestamp, TopicPartition, catch_panic};
+use millbeck_stores::{Stamp, TaskState};
+
+use self::flow::{Env, Flow, Halted, Step};
+pub use self::input::{Fetched, Position};
+use self::input::{Input, Wait};
+pub use self::output::TopicOutput;
+use crate::policy::ErrorPolicy;
+use crate::processor::{MAX_CHANGE_ROUNDS, endless_changes};
+use crate::punctuation::Clock;
+use crate::store::Access;
+use crate::topology::{Id, SourcePlan, SubTopology};
+
+/// The part of the configuration that shapes a task's results.
+#[derive(Clone, Debug)]
+pub struct TaskSettings {
+    /// The prefix of internal topics.
+    pub application_id: Arc<str>,
+    /// How long to wait for an input that has no lag. `None` waits for no input, lagging or not.
+    pub max_idle: Option<Duration>,
+    /// Whether stores that ask for a record cache get one.
+    pub record_cache: bool,
+    /// The size limit of an output or changelog record.
+    pub max_record_bytes: usize,
+    /// What to do about bad records.
+    pub error_policy: ErrorPolicy,
+}
+
+impl TaskSettings {
+    /// Kafka Streams' defaults.
+    pub fn new(application_id: &str) -> Self {
+        Self {
+            application_id: application_id.into(),
+            max_idle: Some(Duration::ZERO),
+            record_cache: true,
+            max_record_bytes: 1 << 20,
+            error_policy: ErrorPolicy::default(),
+        }
+    }
+}
+
+/// Why a task cannot go on. Nothing that it did since its last seal may be committed.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    /// The cause and the place.
+    pub error: Error,
+    /// Whether the policy wants the task restarted, rather than the application stopped.
+    pub restart: bool,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, restart: false }
+    }
+}
+
+/// What a task has done since it was last asked.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    /// Input records sent downstream.
+    pub processed: u64,
+    /// Errors skipped by policy, and records passed over for their timestamps.
+    pub skipped: u64,
+}
+
+/// The end of an epoch: what must commit together with all output taken before it.
+pub struct Epoch {
+    /// The output that had not been taken.
+    pub output: Vec<TopicOutput>,
+    /// Each changed key once, by changelog.
+    pub changelogs: Vec<(TopicPartition, Batch<()>)>,
+    /// Every input's position, moved or not.
+    pub positions: Vec<(TopicPartition, Position)>,
+}
+
+/// One partition's worth of a sub-topology: its processors, stores and input queues.
+pub struct Task {
+    graph: Arc<SubTopology>,
+    steps: Vec<Box<dyn Step>>,
+    inputs: Vec<Input>,
+    env: Env,
+    /// When the wait for an idle input ends.
+    idle_deadline: Option<Timestamp>,
+}
+
+impl Task {
+    /// A task over restored `state`, with no inputs and no processors yet.
+    pub fn new(
+        graph: Arc<SubTopology>,
+        id: TaskId,
+        settings: TaskSettings,
+        state: TaskState,
+    ) -> Self {
+        let env = Env {
+            task: id,
+            settings,
+            partitions: Vec::new(),
+            origin: None,
+            now: Timestamp::EPOCH,
+            stream_time: None,
+            state,
+            output: Default::default(),
+            timetable: Default::default(),
+            buffers: Default::default(),
+            commit_requested: false,
+            counts: Counts::default(),
+            storage_fault: Default::default(),
+            failure: None,
+        };
+        Self { graph, steps: Vec::new(), inputs: Vec::new(), env, idle_deadline: None }
+    }
+
+    /// Adds a partition for one of the sub-topology's sources, and gives its number as an input.
+    pub fn add_input(
+        &mut self,
+        source: &SourcePlan,
+        partition: TopicPartition,
+        start: Position,
+    ) -> usize {
+        self.inputs.push(Input::new(source.node, (source.new_reader)(), start));
+        self.env.partitions.push(partition);
+        self.env.stream_time = self.env.stream_time.max(start.partition_time);
+        self.inputs.len() - 1
+    }
+
+    /// Creates the processors and initializes them, children first.
+    pub fn init(&mut self, now: Timestamp) -> Result<(), Failure> {
+        self.env.now = now;
+        for node in &self.graph.nodes {
+            let step = catch_panic(|| Ok(node.new_step(&self.env.settings))).map_err(|cause| {
+                let error = Error::new(ErrorKind::Processing, "cannot create a processor");
+                error.caused_by(cause).in_task(self.env.task).in_node(&node.name)
+            })?;
+            self.steps.push(step);
+        }
+        self.run(|task| {
+            for node in (0..task.steps.len()).rev() {
+                let (step, mut flow) = task.enter(node);
+                step.init(&mut flow)?;
+            }
+            task.deliver_changes(false)
+        })
+    }
+
+    #[inline]
+    fn enter(&mut self, node: usize) -> (&mut dyn Step, Flow<'_>) {
+        Flow::enter(&self.graph, node, &mut self.steps, &mut self.env)
+    }
+
+    /// A task that has failed refuses all further work.
+    #[inline]
+    fn run<T: Default>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, Halted>,
+    ) -> Result<T, Failure> {
+        let done =
+            if self.env.failure.is_none() { work(self).unwrap_or_default() } else { T::default() };
+        self.env.origin = None;
+        self.env.failure.clone().map_or(Ok(done), Err)
+    }
+
+    /// Whether an input has run out, and will take an [`offer`](Self::offer).
+    pub fn is_hungry(&self, input: usize) -> bool {
+        self.inputs[input].is_hungry()
+    }
+
+    /// Hands a hungry input its next stretch.
+    pub fn offer(&mut self, input: usize, fetched: Fetched) {
+        self.inputs[input].offer(fetched);
+    }
+
+    /// Sets the wall clock, and runs the punctuators that are due.
+    pub fn advance_to(&mut self, now: Timestamp) -> Result<(), Failure> {
+        self.env.now = now;
+        self.run(|task| {
+            task.punctuate(Clock::Stream)?;
+            task.punctuate(Clock::Wall)
+        })
+    }
+
+    /// Deals with one record: the one with the lowest timestamp, unless an input must be waited
+    /// for. Tells whether it did.
+    #[inline]
+    pub fn step(&mut self) -> Result<bool, Failure> {
+        self.run(|task| {
+            for (index, input) in task.inputs.iter_mut().enumerate() {
+                if input.needs_head() {
+                    let (_, mut flow) =
+                        Flow::enter(&task.graph, input.source, &mut task.steps, &mut task.env);
+                    if !input.load_head(&mut flow, index)? {
+                        return Ok(true);
+                    }
+                }
+            }
+            let Some(index) = task.choose_input() else { return Ok(false) };
+            let input = &mut task.inputs[index];
+            let (_, mut flow) =
+                Flow::enter(&task.graph, input.source, &mut task.steps, &mut task.env);
+            input.process_head(&mut flow, index)?;
+            task.env.counts.processed += 1;
+            task.deliver_changes(false)?;
+            task.punctuate(Clock::Stream)?;
+            Ok(true)
+        })
+    }
+
+    #[inline]
+    fn choose_input(&mut self) -> Option<usize> {
+        self.idle_deadline = None;
+        let heads = self.inputs.iter().enumerate();
+        let (_, earliest) =
+            heads.filter_map(|(index, input)| Some((input.head_timestamp()?, index))).min()?;
+        let Some(max_idle) = self.env.settings.max_idle else { return Some(earliest) };
+        let mut lagging = false;
+        for input in &mut self.inputs {
+            match input.wait(max_idle, self.env.now) {
+                Wait::No => {}
+                Wait::Until(deadline) => {
+                    self.idle_deadline = self.idle_deadline.max(Some(deadline))
+                }
+                Wait::ForFetch => lagging = true,
+            }
+        }
+        (!lagging && self.idle_deadline.is_none()).then_some(earliest)
+    }
+
+    #[inline]
+    fn punctuate(&mut self, clock: Clock) -> Result<(), Halted> {
+        let time = if clock == Clock::Stream { self.env.stream_time } else { Some(self.env.now) };
+        let (Some(time), Some(due)) = (time, self.env.timetable.next_due(clock)) else {
+            return Ok(());
+        };
+        if due <= time {
+            self.env.origin = None;
+            for (punctuator, node) in self.env.timetable.take_due(clock, time) {
+                let (step, mut flow) = self.enter(node);
+                step.punctuate(&mut flow, punctuator, time)?;
+                self.deliver_changes(false)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn deliver_changes(&mut self, committing: bool) -> Result<(), Halted> {
+        let mut rounds = 0;
+        while let Some(store) =
+            self.env.state.stores.iter().position(|store| store.has_changes(committing))
+        {
+            rounds += 1;
+            for node in 0..self.steps.len() {
+                let (step, mut flow) = self.enter(node);
+                if rounds > MAX_CHANGE_ROUNDS
+                    && flow.plan().stores.iter().any(|&(_, index)| index == store)
+                {
+                    return Err(flow.halt(endless_changes()));
+                }
+                step.deliver_changes(&mut flow, committing)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// When, with no new input, the task next has something to do.
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        [self.env.timetable.next_due(Clock::Wall), self.idle_deadline].into_iter().flatten().min()
+    }
+
+    /// The size of the output that has not been taken.
+    pub fn output_bytes(&self) -> usize {
+        self.env.output.bytes()
+    }
+
+    /// The open epoch's output so far.
+    pub fn take_output(&mut self) -> Vec<TopicOutput> {
+        self.env.output.take()
+    }
+
+    /// Whether a processor has asked for a commit since the last seal.
+    pub fn commit_requested(&self) -> bool {
+        self.env.commit_requested
+    }
+
+    /// The counts since the last call.
+    pub fn take_counts(&mut self) -> Counts {
+        mem::take(&mut self.env.counts)
+    }
+
+    /// Empties the record caches and ends the epoch; the next begins at once. The stores must be
+    /// told of the commit before the next seal.
+    pub fn seal(&mut self) -> Result<Epoch, Failure> {
+        self.run(|task| task.deliver_changes(true))?;
+        self.env.commit_requested = false;
+        let mut changelogs = Vec::new();
+        for store in &mut self.env.state.stores {
+            let mut records = Batch::default();
+            store.seal(|record| records.push(record, ()));
+            if let Some(changelog) = store.spec().changelog.as_ref().filter(|_| !records.is_empty())
+            {
+                changelogs.push((changelog.clone(), records));
+            }
+        }
+        let positions =
+            self.env.partitions.iter().cloned().zip(self.inputs.iter().map(Input::position));
+        Ok(Epoch { positions: positions.collect(), output: self.env.output.take(), changelogs })
+    }
+
+    /// The task's stores.
+    pub fn state(&self) -> &TaskState {
+        &self.env.state
+    }
+
+    /// The task's stores, to commit or checkpoint.
+    pub fn state_mut(&mut self) -> &mut TaskState {
+        &mut self.env.state
+    }
+
+    pub(crate) fn access<'a>(&'a mut self, store: Id, stamp: &'a Stamp) -> Option<Access<'a>> {
+        let index = self.graph.stores.iter().position(|plan| plan.id == store)?;
+        Some(Access::new(&self.graph.stores[index], index, &mut self.env, stamp))
+    }
+
+    /// Closes the processors, and gives back the stores without their uncommitted writes.
+    pub fn close(mut self) -> TaskState {
+        for (mut step, node) in self.steps.drain(..).zip(&self.graph.nodes) {
+            if let Err(cause) = catch_panic(move || step.close()) {
+                tracing::warn!(task = %self.env.task, node = ?node.name, "a processor's close failed: {cause:#}");
+            }
+        }
+        self.env.state.stores.iter_mut().for_each(|store| store.roll_back());
+        self.env.state
+    }
+}

@@ -1,0 +1,76 @@
+use std::sync::Arc;
+
+use anyhow::ensure;
+use indexmap::IndexMap;
+use millbeck_core::partitioner::partition_for_key;
+use millbeck_core::{Batch, Error, RawRecord};
+
+/// How an output record finds its partition. The task does not know how many a topic has.
+pub(crate) enum Route {
+    ByKey,
+    Custom(Box<dyn FnOnce(u32) -> Result<u32, Error> + Send>),
+}
+
+/// Output for one topic, in order.
+pub struct TopicOutput {
+    /// The topic's full name.
+    pub topic: Arc<str>,
+    records: Batch<Route>,
+}
+
+impl TopicOutput {
+    /// Tags each record with its partition. Those with a null key all go to the partition that
+    /// `spread` picks, so the caller should vary it.
+    pub fn partition(self, partitions: u32, spread: u32) -> Result<Batch<u32>, Error> {
+        self.records.try_retag(|key, route| match (route, key) {
+            (Route::Custom(choose), _) => choose(partitions),
+            (Route::ByKey, Some(key)) => Ok(partition_for_key(key, partitions)),
+            (Route::ByKey, None) => Ok(spread % partitions),
+        })
+    }
+}
+
+/// What a task's sinks have written and nobody has taken yet.
+#[derive(Default)]
+pub(crate) struct Output {
+    topics: IndexMap<Arc<str>, Batch<Route>, foldhash::fast::RandomState>,
+    bytes: usize,
+}
+
+impl Output {
+    #[inline]
+    pub fn push(&mut self, topic: &str, record: RawRecord<'_>, route: Route) {
+        let batch = match self.topics.get_index_of(topic) {
+            Some(index) => &mut self.topics[index],
+            None => self.topics.entry(topic.into()).or_default(),
+        };
+        let before = batch.size();
+        batch.push(record, route);
+        self.bytes += batch.size() - before;
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn take(&mut self) -> Vec<TopicOutput> {
+        self.bytes = 0;
+        self.topics.retain(|_, batch| !batch.is_empty());
+        let topics = self.topics.iter_mut();
+        topics
+            .map(|(topic, batch)| TopicOutput { topic: topic.clone(), records: batch.take() })
+            .collect()
+    }
+}
+
+/// Refuses a record that the producer would refuse, while its place is still known.
+#[inline]
+pub(crate) fn check_size(record: &RawRecord<'_>, topic: &str, limit: usize) -> anyhow::Result<()> {
+    let size = record.wire_size();
+    ensure!(
+        size <= limit,
+        "a record of {size} bytes is too large for the topic {topic:?}: the limit is {limit} \
+         (raise max.request.size, and the topic's max.message.bytes)"
+    );
+    Ok(())
+}

@@ -1,0 +1,193 @@
+use std::marker::PhantomData;
+
+use millbeck_core::{Codec, Error, ErrorKind, Record, Serde, check_name};
+use regex::Regex;
+
+use super::compile::{Draft, compile};
+use super::node::Outlet;
+use super::source::Wanted;
+use super::{
+    Branch, Destination, Id, MAIN_PORT, Node, OffsetReset, Repartition, Role, Sink, Source,
+    SourcePlan, Subscription, TimestampExtractor, Topology,
+};
+use crate::processor::{Processor, ProcessorStep};
+use crate::store::{Store, StoreBuilder, StoreKind, StorePlan};
+
+/// Puts a [`Topology`] together. Types rule out mismatched edges and cycles, and
+/// [`build`](Self::build) reports every other mistake.
+pub struct TopologyBuilder {
+    nodes: Vec<Draft>,
+    stores: Vec<StorePlan>,
+    mistakes: Vec<String>,
+}
+
+impl TopologyBuilder {
+    pub(crate) fn new() -> Self {
+        Self { nodes: Vec::new(), stores: Vec::new(), mistakes: Vec::new() }
+    }
+
+    /// Registers a store. Processors that [attach](ProcessorBuilder::attach) it share its contents.
+    pub fn store<S>(&mut self, store: StoreBuilder<S>) -> Store<S> {
+        let store = store.finish();
+        self.check_name("store name", store.name());
+        self.stores.push(store.plan().clone());
+        store
+    }
+
+    /// Adds a node that reads topics.
+    pub fn source<K: Send + 'static, V: Send + 'static>(
+        &mut self,
+        source: impl Into<Source<K, V>>,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+    ) -> Node<Record<K, V>> {
+        let Source { wanted, name, offset_reset, timestamps } = source.into();
+        let (label, subscription) = match wanted {
+            Wanted::Topics(topics) => {
+                topics.iter().for_each(|topic| self.check_name("topic name", topic));
+                if topics.is_empty() {
+                    self.mistakes.push("a source has an empty list of topics".into());
+                }
+                (topics.join("+"), Subscription::Topics(topics))
+            }
+            Wanted::Pattern(text) => ("pattern".into(), self.pattern(text)),
+        };
+        let plan = SourcePlan::new(subscription, offset_reset, Codec::new(key, value), timestamps);
+        Node::new(
+            self.add(name, format!("{label}-source"), Role::Source(plan), Vec::new()),
+            MAIN_PORT,
+        )
+    }
+
+    fn pattern(&mut self, text: String) -> Subscription {
+        // Checked alone first: a stray parenthesis would pair up with those of the anchors.
+        match Regex::new(&text).and_then(|_| Regex::new(&format!("^(?:{text})$"))) {
+            Ok(regex) => Subscription::Pattern { text, regex },
+            Err(error) => {
+                self.mistakes.push(format!("the source pattern {text:?} is not valid: {error}"));
+                Subscription::Topics(Vec::new())
+            }
+        }
+    }
+
+    /// Starts a processor node that receives the records of `parent`.
+    pub fn processor<In>(
+        &mut self,
+        name: impl Into<String>,
+        parent: Node<In>,
+    ) -> ProcessorBuilder<'_, In> {
+        self.add(Some(name.into()), String::new(), Role::Processor(None), parent.outlets);
+        ProcessorBuilder { node: self.nodes.last_mut().expect("just added"), input: PhantomData }
+    }
+
+    /// Adds a node that writes the records of `parent` to Kafka.
+    pub fn sink<K: Send + 'static, V: Send + 'static>(
+        &mut self,
+        sink: impl Into<Sink<K, V>>,
+        parent: Node<Record<K, V>>,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+    ) {
+        let mut sink = sink.into();
+        let mut label = "dynamic-sink".to_owned();
+        if let Destination::Topic(topic) = &sink.destination {
+            self.check_name("topic name", topic);
+            label = format!("{topic}-sink");
+        }
+        self.add(sink.name.take(), label, sink.into_role(Codec::new(key, value)), parent.outlets);
+    }
+
+    /// Sends the records of `parent` through an internal topic, so that all records of a key reach
+    /// the same task. What follows is another sub-topology.
+    pub fn repartition<K: Send + 'static, V: Send + 'static>(
+        &mut self,
+        repartition: impl Into<Repartition<K, V>>,
+        parent: Node<Record<K, V>>,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+    ) -> Node<Record<K, V>> {
+        let Repartition { name, partitions, sink } = repartition.into();
+        self.check_name("repartition name", &name);
+        if partitions == Some(0) {
+            self.mistakes.push(format!("the repartition {name:?} needs at least one partition"));
+        }
+        let codec = Codec::new(key, value);
+        self.add(
+            None,
+            format!("{name}-repartition-sink"),
+            sink.into_role(codec.clone()),
+            parent.outlets,
+        );
+        let label = format!("{name}-repartition-source");
+        let subscription = Subscription::Repartition { name, partitions };
+        let plan = SourcePlan::new(
+            subscription,
+            Some(OffsetReset::Earliest),
+            codec,
+            TimestampExtractor::record_time(),
+        );
+        Node::new(self.add(None, label, Role::Source(plan), Vec::new()), MAIN_PORT)
+    }
+
+    /// Checks the wiring, and splits the graph into sub-topologies. The error lists every mistake.
+    pub fn build(self) -> Result<Topology, Error> {
+        compile(self.nodes, self.stores, self.mistakes).map_err(|mistakes| {
+            Error::new(
+                ErrorKind::Topology,
+                format!("the topology is wired wrongly: {}", mistakes.join("; ")),
+            )
+        })
+    }
+
+    fn check_name(&mut self, what: &str, name: &str) {
+        self.mistakes.extend(check_name(what, name).err());
+    }
+
+    fn add(&mut self, name: Option<String>, label: String, role: Role, parents: Vec<Outlet>) -> Id {
+        let (id, named) = (Id::fresh(), name.is_some());
+        self.nodes.push(Draft {
+            id,
+            name: name.unwrap_or(label),
+            named,
+            role,
+            parents,
+            ports: 1,
+            stores: Vec::new(),
+        });
+        id
+    }
+}
+
+/// A processor node that is being added. [`build`](Self::build) finishes it.
+#[must_use = "the node has no processor until `build` is called"]
+pub struct ProcessorBuilder<'a, In> {
+    node: &'a mut Draft,
+    input: PhantomData<fn(In)>,
+}
+
+impl<In> ProcessorBuilder<'_, In> {
+    /// Lets this processor use `store`, and gives the handle with which it does.
+    pub fn attach<S: StoreKind>(&mut self, store: &Store<S>) -> S {
+        let plan = store.plan();
+        self.node.stores.push((plan.id, plan.name.clone()));
+        S::handle(plan.id)
+    }
+
+    /// Adds an output for one chosen child. The processor keeps the [`Branch`], and the child is
+    /// given the [`Node`]. Only [`forward_to`](crate::Context::forward_to) reaches it.
+    pub fn branch<T>(&mut self) -> (Branch<T>, Node<T>) {
+        let (node, port) = (self.node.id, self.node.ports);
+        self.node.ports += 1;
+        (Branch { node, port, records: PhantomData }, Node::new(node, port))
+    }
+
+    /// Finishes the node. `new` makes one processor for each task, and again after each rollback.
+    pub fn build<P: Processor<In = In>>(
+        self,
+        new: impl Fn() -> P + Send + Sync + 'static,
+    ) -> Node<P::Out> {
+        self.node.role =
+            Role::Processor(Some(Box::new(move |_| Box::new(ProcessorStep::new(new())))));
+        Node::new(self.node.id, MAIN_PORT)
+    }
+}

@@ -1,0 +1,202 @@
+//! From the builder's list of nodes to checked sub-topologies.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use super::node::Outlet;
+use super::{Id, NodePlan, Port, Role, SubTopology, Subscription, Topology};
+use crate::store::StorePlan;
+
+/// A node as the builder holds it. Parents come before their children.
+pub(crate) struct Draft {
+    pub id: Id,
+    pub name: String,
+    /// Whether the user chose the name.
+    pub named: bool,
+    pub role: Role,
+    pub parents: Vec<Outlet>,
+    pub ports: usize,
+    pub stores: Vec<(Id, Arc<str>)>,
+}
+
+pub(crate) fn compile(
+    mut nodes: Vec<Draft>,
+    stores: Vec<StorePlan>,
+    mut mistakes: Vec<String>,
+) -> Result<Topology, Vec<String>> {
+    settle_names(&mut nodes, &mut mistakes);
+    check_nodes(&nodes, &mut mistakes);
+    check_sources(&nodes, &mut mistakes);
+    check_stores(&nodes, &stores, &mut mistakes);
+    if !mistakes.is_empty() {
+        return Err(mistakes);
+    }
+    let groups = group(nodes).into_iter();
+    Ok(Topology { sub_topologies: groups.map(|nodes| Arc::new(link(nodes, &stores))).collect() })
+}
+
+/// The user's names must be unique. Ours give way to theirs, and to each other.
+fn settle_names(nodes: &mut [Draft], mistakes: &mut Vec<String>) {
+    let mut taken = HashSet::new();
+    for node in nodes.iter().filter(|node| node.named) {
+        if node.name.is_empty() {
+            mistakes.push("a node has an empty name".into());
+        } else if !taken.insert(node.name.clone()) {
+            mistakes.push(format!("two nodes are named {:?}", node.name));
+        }
+    }
+    for node in nodes.iter_mut().filter(|node| !node.named) {
+        let (label, mut number) = (node.name.clone(), 1);
+        while !taken.insert(node.name.clone()) {
+            number += 1;
+            node.name = format!("{label}-{number}");
+        }
+    }
+}
+
+fn check_nodes(nodes: &[Draft], mistakes: &mut Vec<String>) {
+    if nodes.is_empty() {
+        mistakes.push("it has no source".into());
+    }
+    let known: HashSet<Id> = nodes.iter().map(|node| node.id).collect();
+    for Draft { name, role, parents, .. } in nodes {
+        if matches!(role, Role::Processor(None)) {
+            mistakes.push(format!("the node {name:?} has no processor: finish it with `build`"));
+        }
+        if parents.iter().any(|parent| !known.contains(&parent.node)) {
+            mistakes.push(format!("the parent of {name:?} comes from another builder"));
+        }
+    }
+}
+
+fn check_sources(nodes: &[Draft], mistakes: &mut Vec<String>) {
+    let (mut topics, mut patterns, mut repartitions) = (Vec::new(), Vec::new(), HashSet::new());
+    let advice = "read it once, and clone the node";
+    for node in nodes {
+        let Role::Source(source) = &node.role else { continue };
+        match &source.subscription {
+            Subscription::Topics(names) => {
+                for topic in names {
+                    if topics.contains(&topic) {
+                        mistakes.push(format!("the topic {topic:?} is read twice: {advice}"));
+                    }
+                    topics.push(topic);
+                }
+            }
+            Subscription::Pattern { text, regex } => {
+                if patterns.iter().any(|&(other, _)| other == text) {
+                    mistakes.push(format!("the pattern {text:?} is read twice: {advice}"));
+                }
+                patterns.push((text, regex));
+            }
+            Subscription::Repartition { name, .. } => {
+                if !repartitions.insert(name) {
+                    mistakes.push(format!("two repartitions are named {name:?}"));
+                }
+            }
+        }
+    }
+    for (text, regex) in patterns {
+        for topic in topics.iter().filter(|topic| regex.is_match(topic)) {
+            mistakes.push(format!(
+                "the topic {topic:?} is also read by the pattern {text:?}: {advice}"
+            ));
+        }
+    }
+}
+
+fn check_stores(nodes: &[Draft], stores: &[StorePlan], mistakes: &mut Vec<String>) {
+    let mut names = HashSet::new();
+    for StorePlan { id, name, .. } in stores {
+        if !names.insert(name) {
+            mistakes.push(format!("two stores are named {name:?}"));
+        }
+        if !nodes.iter().flat_map(|node| &node.stores).any(|(attached, _)| attached == id) {
+            mistakes.push(format!("the store {name:?} is not attached to any processor"));
+        }
+    }
+    for node in nodes {
+        for (_, name) in
+            node.stores.iter().filter(|(id, _)| stores.iter().all(|store| store.id != *id))
+        {
+            mistakes
+                .push(format!("the store {name:?} of {:?} comes from another builder", node.name));
+        }
+    }
+}
+
+/// Nodes that share an edge or a store end up together. As in Java, the groups are in the order of
+/// their first nodes.
+fn group(nodes: Vec<Draft>) -> Vec<Vec<Draft>> {
+    // Each node points to an earlier one of its group, or to itself if it is the first.
+    let mut earlier: Vec<usize> = (0..nodes.len()).collect();
+    let first = |earlier: &[usize], mut node: usize| {
+        while earlier[node] != node {
+            node = earlier[node];
+        }
+        node
+    };
+    let mut first_mention: HashMap<Id, usize> = HashMap::new();
+    for (index, node) in nodes.iter().enumerate() {
+        let parents = node.parents.iter().map(|parent| parent.node);
+        for id in parents.chain(node.stores.iter().map(|(id, _)| *id)).chain([node.id]) {
+            let other = *first_mention.entry(id).or_insert(index);
+            let (a, b) = (first(&earlier, index), first(&earlier, other));
+            earlier[a.max(b)] = a.min(b);
+        }
+    }
+    let mut groups: Vec<Vec<Draft>> = nodes.iter().map(|_| Vec::new()).collect();
+    for (index, node) in nodes.into_iter().enumerate() {
+        groups[first(&earlier, index)].push(node);
+    }
+    groups.retain(|group| !group.is_empty());
+    groups
+}
+
+/// Turns one group's references into places, and edges to parents into edges to children.
+fn link(drafts: Vec<Draft>, stores: &[StorePlan]) -> SubTopology {
+    let attached: HashSet<Id> =
+        drafts.iter().flat_map(|node| &node.stores).map(|(id, _)| *id).collect();
+    let stores: Vec<StorePlan> =
+        stores.iter().filter(|store| attached.contains(&store.id)).cloned().collect();
+    let places: HashMap<Id, usize> = drafts.iter().map(|node| node.id).zip(0..).collect();
+    let mut store_sources = vec![BTreeSet::new(); stores.len()];
+    let mut sources_of_nodes: Vec<BTreeSet<usize>> = Vec::new();
+    let mut sub = SubTopology { stores, ..SubTopology::default() };
+
+    for (index, Draft { id, name, mut role, parents, ports, stores, .. }) in
+        drafts.into_iter().enumerate()
+    {
+        let mut sources = BTreeSet::new();
+        match &mut role {
+            Role::Source(source) => {
+                source.node = index;
+                sources.insert(sub.sources.len());
+                sub.sources.push(source.clone());
+            }
+            Role::Sink(destination, _) => sub.destinations.push(destination.clone()),
+            Role::Processor(_) => {}
+        }
+        for parent in parents {
+            let place = places[&parent.node];
+            sources.extend(&sources_of_nodes[place]);
+            let port = &mut sub.nodes[place].ports[parent.port];
+            port.children.push(index);
+            port.cloner = port.cloner.take().or(parent.cloner);
+        }
+        let all = sub.stores.iter().map(|store| store.id).zip(0..);
+        let stores: Vec<(Id, usize)> =
+            all.filter(|(id, _)| stores.iter().any(|(own, _)| own == id)).collect();
+        stores.iter().for_each(|&(_, store)| store_sources[store].extend(&sources));
+        sources_of_nodes.push(sources);
+        sub.nodes.push(NodePlan {
+            id,
+            name,
+            role,
+            ports: (0..ports).map(|_| Port::default()).collect(),
+            stores,
+        });
+    }
+    sub.store_sources = store_sources.into_iter().map(Vec::from_iter).collect();
+    sub
+}

@@ -1,0 +1,68 @@
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::{Cloner, Id};
+
+/// One end of an edge that is yet to be drawn.
+#[derive(Clone)]
+pub(crate) struct Outlet {
+    pub node: Id,
+    pub port: usize,
+    pub cloner: Option<Cloner>,
+}
+
+/// The output of a node, to be passed to its child. Clone it for each further child, which is
+/// possible when the records are `Clone`.
+#[must_use = "records go nowhere until the node is given to a processor or a sink"]
+pub struct Node<T> {
+    pub(crate) outlets: Vec<Outlet>,
+    records: PhantomData<fn() -> T>,
+}
+
+impl<T> Node<T> {
+    pub(crate) fn new(node: Id, port: usize) -> Self {
+        Self { outlets: vec![Outlet { node, port, cloner: None }], records: PhantomData }
+    }
+
+    /// The records of both nodes, for a child with several parents.
+    pub fn merge(mut self, other: Self) -> Self {
+        self.outlets.extend(other.outlets);
+        self
+    }
+}
+
+impl<T: Clone + 'static> Clone for Node<T> {
+    fn clone(&self) -> Self {
+        let cloner: Cloner = Arc::new(T::clone as fn(&T) -> T);
+        let copy = |outlet: &Outlet| Outlet { cloner: Some(cloner.clone()), ..*outlet };
+        Self { outlets: self.outlets.iter().map(copy).collect(), records: PhantomData }
+    }
+}
+
+impl<T> fmt::Debug for Node<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Node<{}>", std::any::type_name::<T>())
+    }
+}
+
+/// A processor's handle to one chosen child, for [`Context::forward_to`](crate::Context::forward_to).
+pub struct Branch<T> {
+    pub(crate) node: Id,
+    pub(crate) port: usize,
+    pub(crate) records: PhantomData<fn(T)>,
+}
+
+impl<T> Clone for Branch<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Branch<T> {}
+
+impl<T> fmt::Debug for Branch<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Branch<{}>", std::any::type_name::<T>())
+    }
+}

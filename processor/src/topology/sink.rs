@@ -1,0 +1,192 @@
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+use millbeck_core::{Codec, Error, ErrorKind, Record, Timestamp, catch_panic, check_name};
+
+use super::{Destination, Role, repartition_topic};
+use crate::task::TaskSettings;
+use crate::task::flow::{Flow, Halted, Parcel, Step};
+use crate::task::output::{Route, check_size};
+
+type Partitioner<K, V> = Arc<dyn Fn(&Record<K, V>, u32) -> u32 + Send + Sync>;
+type TopicChooser<K, V> = Arc<dyn Fn(&Record<K, V>) -> String + Send + Sync>;
+
+/// Where a sink writes. A topic's name converts to one.
+///
+/// A record goes to the partition that Java's producer would choose for its key. A timestamp of 0
+/// is written as 1, because librdkafka cannot write 0.
+#[must_use]
+pub struct Sink<K, V> {
+    pub(crate) destination: Destination,
+    pub(crate) name: Option<String>,
+    chooser: Option<TopicChooser<K, V>>,
+    partitioner: Option<Partitioner<K, V>>,
+}
+
+impl<K, V> Sink<K, V> {
+    fn new(destination: Destination) -> Self {
+        Self { destination, name: None, chooser: None, partitioner: None }
+    }
+
+    /// One topic, which must exist when the application starts.
+    pub fn topic(topic: impl Into<String>) -> Self {
+        Self::new(Destination::Topic(topic.into()))
+    }
+
+    /// The topic that `choose` names for each record. One that does not exist stops the application.
+    pub fn dynamic(choose: impl Fn(&Record<K, V>) -> String + Send + Sync + 'static) -> Self {
+        Self { chooser: Some(Arc::new(choose)), ..Self::new(Destination::Dynamic) }
+    }
+
+    /// The node's name in logs, errors and the description.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Has `partition` choose each record's partition, given the topic's partition count. An answer
+    /// out of range, or a panic, stops the application.
+    pub fn partitioner(
+        self,
+        partition: impl Fn(&Record<K, V>, u32) -> u32 + Send + Sync + 'static,
+    ) -> Self {
+        Self { partitioner: Some(Arc::new(partition)), ..self }
+    }
+}
+
+impl<K: Send + 'static, V: Send + 'static> Sink<K, V> {
+    pub(crate) fn into_role(self, codec: Codec<K, V>) -> Role {
+        let Self { destination, chooser, partitioner, .. } = self;
+        let planned = destination.clone();
+        let new_step = move |settings: &TaskSettings| -> Box<dyn Step> {
+            let (topic, internal) = match &destination {
+                Destination::Topic(topic) => (topic.clone(), false),
+                Destination::Repartition(name) => {
+                    (repartition_topic(&settings.application_id, name), true)
+                }
+                Destination::Dynamic => (String::new(), false),
+            };
+            let (codec, chooser, partitioner) =
+                (codec.clone(), chooser.clone(), partitioner.clone());
+            Box::new(SinkStep { codec, topic, internal, chooser, partitioner })
+        };
+        Role::Sink(planned, Box::new(new_step))
+    }
+}
+
+impl<K, V> From<&str> for Sink<K, V> {
+    fn from(topic: &str) -> Self {
+        Self::topic(topic)
+    }
+}
+
+impl<K, V> From<String> for Sink<K, V> {
+    fn from(topic: String) -> Self {
+        Self::topic(topic)
+    }
+}
+
+/// An internal topic through which records reach the task that owns their key. A name converts to one.
+#[must_use]
+pub struct Repartition<K, V> {
+    pub(crate) name: String,
+    pub(crate) partitions: Option<u32>,
+    pub(crate) sink: Sink<K, V>,
+}
+
+impl<K, V> Repartition<K, V> {
+    /// The topic `<application.id>-<name>-repartition`.
+    pub fn named(name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self { sink: Sink::new(Destination::Repartition(name.clone())), name, partitions: None }
+    }
+
+    /// Its partition count. The default is that of the topics with which it feeds a store, or else
+    /// the highest count upstream.
+    pub fn partitions(self, partitions: u32) -> Self {
+        Self { partitions: Some(partitions), ..self }
+    }
+
+    /// As [`Sink::partitioner`].
+    pub fn partitioner(
+        self,
+        partition: impl Fn(&Record<K, V>, u32) -> u32 + Send + Sync + 'static,
+    ) -> Self {
+        Self { sink: self.sink.partitioner(partition), ..self }
+    }
+}
+
+impl<K, V> From<&str> for Repartition<K, V> {
+    fn from(name: &str) -> Self {
+        Self::named(name)
+    }
+}
+
+impl<K, V> From<String> for Repartition<K, V> {
+    fn from(name: String) -> Self {
+        Self::named(name)
+    }
+}
+
+struct SinkStep<K, V> {
+    codec: Codec<K, V>,
+    /// With a chooser, the latest record's.
+    topic: String,
+    internal: bool,
+    chooser: Option<TopicChooser<K, V>>,
+    partitioner: Option<Partitioner<K, V>>,
+}
+
+impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
+    #[inline]
+    fn write(&mut self, flow: &mut Flow<'_>, record: Record<K, V>) -> Result<()> {
+        ensure!(
+            record.timestamp >= Timestamp::EPOCH,
+            "its timestamp, {}, is negative",
+            record.timestamp
+        );
+        if let Some(choose) = &self.chooser {
+            self.topic = choose(&record);
+            check_name("topic name", &self.topic).map_err(|mistake| anyhow!(mistake))?;
+        }
+        let failure = self.partitioner.as_ref().map(|partitioner| {
+            let message = format!("the partitioner for the topic {:?} failed", self.topic);
+            (partitioner.clone(), flow.locate(Error::new(ErrorKind::Produce, message)))
+        });
+        let env = &mut *flow.env;
+        let mut raw = self.codec.encode(&record, env.buffers.get_mut())?;
+        raw.escape_timestamp(self.internal);
+        check_size(&raw, &self.topic, env.settings.max_record_bytes)?;
+        let route = failure.map_or(Route::ByKey, |(partitioner, failure)| {
+            custom_route(partitioner, record, failure)
+        });
+        env.output.push(&self.topic, raw, route);
+        Ok(())
+    }
+}
+
+/// The partition count is known only where the record is sent, so the choice travels with it.
+fn custom_route<K: Send + 'static, V: Send + 'static>(
+    partitioner: Partitioner<K, V>,
+    record: Record<K, V>,
+    failure: Error,
+) -> Route {
+    Route::Custom(Box::new(move |partitions| {
+        let chosen = catch_panic(move || {
+            let partition = partitioner(&record, partitions);
+            ensure!(
+                partition < partitions,
+                "it chose partition {partition}, and there are {partitions}"
+            );
+            Ok(partition)
+        });
+        chosen.map_err(|cause| failure.caused_by(cause))
+    }))
+}
+
+impl<K: Send + 'static, V: Send + 'static> Step for SinkStep<K, V> {
+    fn accept(&mut self, flow: &mut Flow<'_>, parcel: Parcel<'_>) -> Result<(), Halted> {
+        let record = parcel.open();
+        let outcome = catch_panic(|| self.write(flow, record));
+        flow.settle(outcome, ErrorKind::Produce, "cannot write a record")
+    }
+}

@@ -1,0 +1,276 @@
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use millbeck_core::{Codec, ErrorKind, RawRecord, Record, Timestamp, catch_panic};
+use regex::Regex;
+
+use super::MAIN_PORT;
+use crate::task::flow::{Flow, Halted};
+use crate::task::input::Reader;
+
+/// Where to start in a partition that has no committed offset, or whose offset is out of range.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OffsetReset {
+    /// At its oldest record.
+    #[default]
+    Earliest,
+    /// After its newest record.
+    Latest,
+    /// Nowhere: stop with an error. Kafka calls this `none`.
+    Fail,
+}
+
+type CustomTime<K, V> =
+    Arc<dyn Fn(&Record<K, V>, Option<Timestamp>) -> Result<Option<Timestamp>> + Send + Sync>;
+
+enum Extraction<K, V> {
+    RecordOrFail,
+    RecordOrSkip,
+    RecordOrPartitionTime,
+    WallClock,
+    Custom(CustomTime<K, V>),
+}
+
+/// Gives each input record its timestamp. A negative timestamp is invalid.
+pub struct TimestampExtractor<K, V>(Extraction<K, V>);
+
+impl<K, V> TimestampExtractor<K, V> {
+    /// The record's own timestamp; an invalid one is an error. The default.
+    pub fn record_time() -> Self {
+        Self(Extraction::RecordOrFail)
+    }
+
+    /// The record's own timestamp; a record with an invalid one is skipped and counted.
+    pub fn record_time_or_skip() -> Self {
+        Self(Extraction::RecordOrSkip)
+    }
+
+    /// The record's own timestamp; an invalid one becomes the highest so far in its partition, and
+    /// is an error if there has been none.
+    pub fn record_time_or_partition_time() -> Self {
+        Self(Extraction::RecordOrPartitionTime)
+    }
+
+    /// The time at which the record is read.
+    pub fn wall_clock() -> Self {
+        Self(Extraction::WallClock)
+    }
+
+    /// What `extract` makes of the decoded record and of the highest timestamp so far in its
+    /// partition. If that is `None` or invalid, the record is skipped and counted.
+    pub fn new(
+        extract: impl Fn(&Record<K, V>, Option<Timestamp>) -> Result<Option<Timestamp>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        Self(Extraction::Custom(Arc::new(extract)))
+    }
+
+    #[inline]
+    fn extract(
+        &self,
+        record: &Record<K, V>,
+        partition_time: Option<Timestamp>,
+        now: Timestamp,
+    ) -> Result<Option<Timestamp>> {
+        let valid = |time: &Timestamp| *time >= Timestamp::EPOCH;
+        Ok(match &self.0 {
+            Extraction::WallClock => Some(now),
+            Extraction::Custom(extract) => extract(record, partition_time)?.filter(valid),
+            _ if valid(&record.timestamp) => Some(record.timestamp),
+            Extraction::RecordOrSkip => None,
+            Extraction::RecordOrPartitionTime if partition_time.is_some() => partition_time,
+            Extraction::RecordOrPartitionTime | Extraction::RecordOrFail => {
+                bail!(
+                    "it carries {}; another `TimestampExtractor` could skip or replace that",
+                    record.timestamp
+                )
+            }
+        })
+    }
+}
+
+pub(crate) enum Wanted {
+    Topics(Vec<String>),
+    Pattern(String),
+}
+
+/// What a source reads, and how. A topic's name converts to one.
+#[must_use]
+pub struct Source<K, V> {
+    pub(crate) wanted: Wanted,
+    pub(crate) name: Option<String>,
+    pub(crate) offset_reset: Option<OffsetReset>,
+    pub(crate) timestamps: TimestampExtractor<K, V>,
+}
+
+impl<K, V> Source<K, V> {
+    fn new(wanted: Wanted) -> Self {
+        Self {
+            wanted,
+            name: None,
+            offset_reset: None,
+            timestamps: TimestampExtractor::record_time(),
+        }
+    }
+
+    /// One topic.
+    pub fn topic(topic: impl Into<String>) -> Self {
+        Self::topics([topic])
+    }
+
+    /// Several topics.
+    pub fn topics(topics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::new(Wanted::Topics(topics.into_iter().map(Into::into).collect()))
+    }
+
+    /// Every topic whose whole name matches a regular expression, apart from Kafka's and this
+    /// application's internal topics.
+    pub fn pattern(pattern: impl Into<String>) -> Self {
+        Self::new(Wanted::Pattern(pattern.into()))
+    }
+
+    /// The node's name in logs, errors and the description.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Overrides `auto.offset.reset` for this source.
+    pub fn offset_reset(self, reset: OffsetReset) -> Self {
+        Self { offset_reset: Some(reset), ..self }
+    }
+
+    /// How its records get their timestamps.
+    pub fn timestamps(self, timestamps: TimestampExtractor<K, V>) -> Self {
+        Self { timestamps, ..self }
+    }
+}
+
+impl<K, V> From<&str> for Source<K, V> {
+    fn from(topic: &str) -> Self {
+        Self::topic(topic)
+    }
+}
+
+impl<K, V> From<String> for Source<K, V> {
+    fn from(topic: String) -> Self {
+        Self::topic(topic)
+    }
+}
+
+/// The topics of a source.
+#[derive(Clone, Debug)]
+pub enum Subscription {
+    /// Topics of the user's, by name.
+    Topics(Vec<String>),
+    /// Topics of the user's, by pattern.
+    Pattern {
+        /// As the user wrote it.
+        text: String,
+        /// Anchored at both ends.
+        regex: Regex,
+    },
+    /// A repartition topic.
+    Repartition {
+        /// Its short name.
+        name: String,
+        /// Its partition count, if the user chose one.
+        partitions: Option<u32>,
+    },
+}
+
+/// A source as the topology declares it.
+#[derive(Clone)]
+pub struct SourcePlan {
+    /// What it reads.
+    pub subscription: Subscription,
+    /// Its own `auto.offset.reset`, if it has one.
+    pub offset_reset: Option<OffsetReset>,
+    /// Its place among the sub-topology's nodes.
+    pub(crate) node: usize,
+    pub(crate) new_reader: Arc<dyn Fn() -> Box<dyn Reader> + Send + Sync>,
+}
+
+impl SourcePlan {
+    pub(crate) fn new<K: Send + 'static, V: Send + 'static>(
+        subscription: Subscription,
+        offset_reset: Option<OffsetReset>,
+        codec: Codec<K, V>,
+        timestamps: TimestampExtractor<K, V>,
+    ) -> Self {
+        let internal = matches!(subscription, Subscription::Repartition { .. });
+        let timestamps = Arc::new(timestamps);
+        let new_reader = move || -> Box<dyn Reader> {
+            Box::new(TypedReader {
+                codec: codec.clone(),
+                timestamps: timestamps.clone(),
+                internal,
+                head: None,
+            })
+        };
+        Self { subscription, offset_reset, node: 0, new_reader: Arc::new(new_reader) }
+    }
+
+    /// Whether the source reads the topic with this full name.
+    pub fn reads(&self, topic: &str, application_id: &str) -> bool {
+        match &self.subscription {
+            Subscription::Topics(topics) => topics.iter().any(|name| name == topic),
+            Subscription::Pattern { regex, .. } => regex.is_match(topic),
+            Subscription::Repartition { name, .. } => {
+                super::repartition_topic(application_id, name) == topic
+            }
+        }
+    }
+}
+
+struct TypedReader<K, V> {
+    codec: Codec<K, V>,
+    timestamps: Arc<TimestampExtractor<K, V>>,
+    internal: bool,
+    head: Option<Record<K, V>>,
+}
+
+impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
+    fn load(
+        &mut self,
+        flow: &mut Flow<'_>,
+        mut raw: RawRecord<'_>,
+        partition_time: Option<Timestamp>,
+    ) -> Result<Option<Timestamp>, Halted> {
+        if self.internal {
+            raw.unescape_timestamp();
+        }
+        let record = match catch_panic(|| self.codec.decode(raw)) {
+            Ok(record) => record,
+            Err(cause) => {
+                return flow
+                    .settle(Err(cause), ErrorKind::Decode, "a record does not decode")
+                    .map(|()| None);
+            }
+        };
+        match catch_panic(|| self.timestamps.extract(&record, partition_time, flow.env.now)) {
+            Ok(Some(timestamp)) => {
+                self.head = Some(record.with_timestamp(timestamp));
+                Ok(Some(timestamp))
+            }
+            Ok(None) => {
+                flow.skip(millbeck_core::Error::new(ErrorKind::Timestamp, NO_TIMESTAMP));
+                Ok(None)
+            }
+            Err(cause) => {
+                flow.settle(Err(cause), ErrorKind::Timestamp, NO_TIMESTAMP).map(|()| None)
+            }
+        }
+    }
+
+    fn emit(&mut self, flow: &mut Flow<'_>) -> Result<(), Halted> {
+        let Some(record) = self.head.take() else { return Ok(()) };
+        // Children catch their own panics; this one is for the record's `Clone`.
+        let outcome = catch_panic(|| flow.forward(MAIN_PORT, record).or(Ok(())));
+        flow.settle(outcome, ErrorKind::Processing, "cannot copy a record")
+    }
+}
+
+const NO_TIMESTAMP: &str = "a record has no valid timestamp";

@@ -1,0 +1,118 @@
+use std::ops::Add;
+
+use crate::file::{Checkpoint, Saved};
+use crate::store::{ByteStore, StoreSpec};
+
+/// An amount of writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    /// The memory that they take.
+    pub bytes: usize,
+    /// The changelog records that a restart would replay for them.
+    pub records: usize,
+}
+
+impl Load {
+    /// Whether either measure is at least the `parts`th part of `limit`'s.
+    #[inline]
+    pub fn reaches(self, limit: Self, parts: usize) -> bool {
+        self.bytes * parts >= limit.bytes || self.records * parts >= limit.records
+    }
+
+    /// Whether there are no writes.
+    pub fn is_empty(self) -> bool {
+        self == Self::default()
+    }
+}
+
+impl Add for Load {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, records: self.records + other.records }
+    }
+}
+
+/// The writes that are still on their way to a store's base, by stage.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    /// In the open epoch.
+    pub open: Load,
+    /// In the commit that is in flight.
+    pub sealed: Load,
+    /// Committed, and waiting for a checkpoint.
+    pub committed: Load,
+    /// In the checkpoint that is under way.
+    pub saving: Load,
+}
+
+impl Backlog {
+    /// All stages together.
+    #[inline]
+    pub fn total(self) -> Load {
+        self.open + self.sealed + self.committed + self.saving
+    }
+}
+
+/// The stores of one task. They outlive its processors, which a rollback recreates.
+#[derive(Default)]
+pub struct TaskState {
+    /// In the order of the specs that they were made from.
+    pub stores: Vec<ByteStore>,
+}
+
+impl TaskState {
+    /// Empty stores.
+    pub fn new(specs: impl IntoIterator<Item = StoreSpec>) -> Self {
+        Self { stores: specs.into_iter().map(ByteStore::new).collect() }
+    }
+
+    /// The stores that live in the task's file.
+    pub fn persistent(&self) -> impl Iterator<Item = &ByteStore> {
+        self.stores.iter().filter(|store| store.spec().persistent)
+    }
+
+    fn persistent_mut(&mut self) -> impl Iterator<Item = &mut ByteStore> {
+        self.stores.iter_mut().filter(|store| store.spec().persistent)
+    }
+
+    /// The backlog of all stores together.
+    #[inline]
+    pub fn backlog(&self) -> Backlog {
+        self.stores.iter().map(ByteStore::backlog).fold(Backlog::default(), |sum, one| Backlog {
+            open: sum.open + one.open,
+            sealed: sum.sealed + one.sealed,
+            committed: sum.committed + one.committed,
+            saving: sum.saving + one.saving,
+        })
+    }
+
+    /// Takes up what the file held when it was opened: one `Saved` per persistent store.
+    pub fn load(&mut self, saved: Vec<Saved>) {
+        for (store, saved) in self.persistent_mut().zip(saved) {
+            store.read_from(saved.snapshot);
+            if let Some(mark) = saved.mark {
+                store.set_mark(mark);
+            }
+        }
+    }
+
+    /// Sets the committed writes aside for the disk. Reads and commits go on meanwhile.
+    ///
+    /// `None` if the previous checkpoint is under way or has failed: this one's marks would then
+    /// claim writes that the file may never get.
+    pub fn begin_checkpoint(&mut self) -> Option<Checkpoint> {
+        if self.stores.iter().any(ByteStore::is_saving) {
+            return None;
+        }
+        Some(Checkpoint(self.persistent_mut().map(ByteStore::begin_checkpoint).collect()))
+    }
+
+    /// Swaps the writes that were set aside for the file that now holds them.
+    pub fn finish_checkpoint(&mut self, saved: Vec<Saved>) {
+        for (store, saved) in self.persistent_mut().zip(saved) {
+            store.read_from(saved.snapshot);
+        }
+    }
+}

@@ -1,1 +1,358 @@
-//! x
+//! The librdkafka calls that Millbeck needs and rdkafka lacks, behind safe signatures. This is the
+//! project's only `unsafe` code.
+//!
+//! | Here | Why rdkafka's own will not do |
+//! |---|---|
+//! | [`Queue`] | It reads one message a call, at several times the cost |
+//! | [`GroupMetadata`] | It hides the member id that a transaction is about to be fenced by |
+//! | [`flush`] | It polls in steps of 100 ms, and does not cut `linger.ms` short |
+//! | [`describe_topics`] | It has no topic ids, which tell a recreated topic from the old one |
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{ptr, slice};
+
+use rdkafka::client::Client;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::types::RDKafkaErrorCode as Code;
+use rdkafka::{ClientContext, TopicPartitionList, bindings as c};
+
+/// An error code, with librdkafka's words for it.
+pub type Failure = (Code, String);
+
+/// An object that librdkafka made for us, with the function that frees it. It may be null.
+struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: the pointer is ours alone, and is paired with its own destructor.
+            unsafe { (self.1)(self.0) }
+        }
+    }
+}
+
+/// # Safety
+/// `text` is null, or a C string that stays valid during the call.
+unsafe fn string(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    if text.is_null() {
+        String::new()
+    } else {
+        unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+    }
+}
+
+/// # Safety
+/// `start` is null, or points to `length` items that outlive `'a`.
+unsafe fn items<'a, T>(start: *const T, length: usize) -> Option<&'a [T]> {
+    // SAFETY: the caller's promise.
+    (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, length) })
+}
+
+/// # Safety
+/// `error` is null, or valid during the call.
+unsafe fn check(error: *const c::rd_kafka_error_t) -> Result<(), Failure> {
+    if error.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the caller's promise.
+    unsafe { Err((c::rd_kafka_error_code(error).into(), string(c::rd_kafka_error_string(error)))) }
+}
+
+fn millis(timeout: Duration) -> i32 {
+    timeout.as_millis().try_into().unwrap_or(i32::MAX)
+}
+
+fn c_string(name: &str) -> Result<CString, Failure> {
+    CString::new(name).map_err(|error| (Code::InvalidTopic, error.to_string()))
+}
+
+type Wake = Box<dyn Fn() + Send + Sync>;
+
+/// A queue of fetched messages, read in batches.
+pub struct Queue<C: ConsumerContext> {
+    // Fields drop in order: the queue goes before its callback and its client.
+    queue: Owned<c::rd_kafka_queue_t>,
+    wake: Option<Box<Wake>>,
+    _consumer: Arc<BaseConsumer<C>>,
+}
+
+impl<C: ConsumerContext> Queue<C> {
+    /// The queue into which all of a consumer's partitions flow. It needs a `group.id`.
+    pub fn of_consumer(consumer: &Arc<BaseConsumer<C>>) -> Result<Self, Failure> {
+        // SAFETY: the client is alive, and `Self` keeps it so.
+        Self::new(consumer, unsafe {
+            c::rd_kafka_queue_get_consumer(consumer.client().native_ptr())
+        })
+    }
+
+    /// Gives a partition a queue, and so a prefetch limit, of its own; call this before assigning
+    /// it. One of librdkafka's threads calls `wake`, which must not block, when the queue stops
+    /// being empty.
+    pub fn of_partition(
+        consumer: &Arc<BaseConsumer<C>>,
+        topic: &str,
+        partition: i32,
+        wake: Wake,
+    ) -> Result<Self, Failure> {
+        unsafe extern "C" fn on_event(_: *mut c::rd_kafka_t, wake: *mut c_void) {
+            // SAFETY: this is the box below, which lives until `Drop` has removed the callback.
+            unsafe { (*wake.cast::<Wake>())() }
+        }
+        let (client, topic) = (consumer.client().native_ptr(), c_string(topic)?);
+        // SAFETY: the client is alive, and `Self` keeps it so. `new` rules out a null queue.
+        unsafe {
+            let mut this = Self::new(
+                consumer,
+                c::rd_kafka_queue_get_partition(client, topic.as_ptr(), partition),
+            )?;
+            let wake: *const Wake = &**this.wake.insert(Box::new(wake));
+            c::rd_kafka_queue_forward(this.queue.0, ptr::null_mut());
+            c::rd_kafka_queue_cb_event_enable(this.queue.0, Some(on_event), wake.cast_mut().cast());
+            Ok(this)
+        }
+    }
+
+    fn new(
+        consumer: &Arc<BaseConsumer<C>>,
+        queue: *mut c::rd_kafka_queue_t,
+    ) -> Result<Self, Failure> {
+        if queue.is_null() {
+            return Err((Code::InvalidArgument, "the consumer has no such queue".into()));
+        }
+        Ok(Self {
+            queue: Owned(queue, c::rd_kafka_queue_destroy),
+            wake: None,
+            _consumer: consumer.clone(),
+        })
+    }
+
+    /// Up to `limit` messages, waiting at most `timeout` for that many.
+    pub fn consume(&self, limit: usize, timeout: Duration) -> Vec<Message<'_>> {
+        let mut raw = Vec::with_capacity(limit);
+        // SAFETY: librdkafka fills the first `count` of the `limit` places with messages that we own.
+        unsafe {
+            let count = c::rd_kafka_consume_batch_queue(
+                self.queue.0,
+                millis(timeout),
+                raw.as_mut_ptr(),
+                limit,
+            );
+            raw.set_len(count.try_into().unwrap_or(0));
+        }
+        raw.into_iter().map(|message| Message(message, std::marker::PhantomData)).collect()
+    }
+}
+
+impl<C: ConsumerContext> Drop for Queue<C> {
+    fn drop(&mut self) {
+        if self.wake.is_some() {
+            // SAFETY: the queue is alive. The callback runs under its lock, so none is running after this.
+            unsafe { c::rd_kafka_queue_cb_event_enable(self.queue.0, None, ptr::null_mut()) }
+        }
+    }
+}
+
+/// A fetched record, or an event such as the end of its partition. It cannot outlive its queue.
+pub struct Message<'q>(*mut c::rd_kafka_message_t, std::marker::PhantomData<&'q ()>);
+
+impl Message<'_> {
+    #[inline]
+    fn fields(&self) -> &c::rd_kafka_message_t {
+        // SAFETY: the message is not null, and is ours until `Drop`.
+        unsafe { &*self.0 }
+    }
+
+    /// What this is, if it is not a record. The payload then explains it.
+    #[inline]
+    pub fn event(&self) -> Option<Code> {
+        let code = self.fields().err;
+        (code != c::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR).then(|| code.into())
+    }
+
+    /// The partition.
+    #[inline]
+    pub fn partition(&self) -> i32 {
+        self.fields().partition
+    }
+
+    /// The record's offset; for the end of a partition, the next record's.
+    #[inline]
+    pub fn offset(&self) -> i64 {
+        self.fields().offset
+    }
+
+    /// The key, unless it is null.
+    #[inline]
+    pub fn key(&self) -> Option<&[u8]> {
+        // SAFETY: the bytes belong to the message.
+        unsafe { items(self.fields().key.cast(), self.fields().key_len) }
+    }
+
+    /// The value, unless it is null.
+    #[inline]
+    pub fn payload(&self) -> Option<&[u8]> {
+        // SAFETY: the bytes belong to the message.
+        unsafe { items(self.fields().payload.cast(), self.fields().len) }
+    }
+
+    /// The timestamp, or -1.
+    #[inline]
+    pub fn timestamp(&self) -> i64 {
+        // SAFETY: the message is valid, and the timestamp's type is optional.
+        unsafe { c::rd_kafka_message_timestamp(self.0, ptr::null_mut()) }
+    }
+
+    /// Passes each of a record's headers to `visit`, in order.
+    #[inline]
+    pub fn headers(&self, mut visit: impl FnMut(String, Option<&[u8]>)) -> Result<(), Code> {
+        use c::rd_kafka_resp_err_t::{
+            RD_KAFKA_RESP_ERR__NOENT as NONE, RD_KAFKA_RESP_ERR_NO_ERROR as OK,
+        };
+        if self.event().is_some() {
+            return Ok(());
+        }
+        let (mut headers, mut name, mut value, mut length) =
+            (ptr::null_mut(), ptr::null(), ptr::null(), 0);
+        // SAFETY: the message is a record; its headers, their names and their values belong to it.
+        unsafe {
+            match c::rd_kafka_message_headers(self.0, &mut headers) {
+                OK => {}
+                NONE => return Ok(()),
+                other => return Err(other.into()),
+            }
+            let mut index = 0;
+            while c::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut length)
+                == OK
+            {
+                visit(string(name), items(value.cast(), length));
+                index += 1;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Message<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the message is ours alone.
+        unsafe { c::rd_kafka_message_destroy(self.0) }
+    }
+}
+
+/// A consumer's place in its group at one moment, as a transaction presents it to the broker.
+pub struct GroupMetadata(Owned<c::rd_kafka_consumer_group_metadata_t>);
+
+impl GroupMetadata {
+    /// `None` if the consumer has no group, or has closed.
+    pub fn of<C: ConsumerContext>(consumer: &BaseConsumer<C>) -> Option<Self> {
+        // SAFETY: the client is alive, and the result is a copy that we own.
+        let metadata =
+            unsafe { c::rd_kafka_consumer_group_metadata(consumer.client().native_ptr()) };
+        (!metadata.is_null())
+            .then(|| Self(Owned(metadata, c::rd_kafka_consumer_group_metadata_destroy)))
+    }
+
+    /// Empty while the consumer is not a member.
+    pub fn member_id(&self) -> String {
+        // SAFETY: the string belongs to the metadata.
+        unsafe { string(c::rd_kafka_consumer_group_metadata_member_id(self.0.0)) }
+    }
+
+    /// Adds `offsets` to the producer's open transaction, under exactly this metadata.
+    pub fn send_offsets<C: ClientContext>(
+        &self,
+        producer: &Client<C>,
+        offsets: &TopicPartitionList,
+        timeout: Duration,
+    ) -> Result<(), Failure> {
+        // SAFETY: all three objects are alive during the call, and we own the error.
+        unsafe {
+            let error = c::rd_kafka_send_offsets_to_transaction(
+                producer.native_ptr(),
+                offsets.ptr(),
+                self.0.0,
+                millis(timeout),
+            );
+            check(Owned(error, c::rd_kafka_error_destroy).0)
+        }
+    }
+}
+
+/// Sends what is lingering at once, and tells whether every delivery was reported within `timeout`.
+/// Another thread must be polling the producer.
+pub fn flush<C: ClientContext>(producer: &Client<C>, timeout: Duration) -> bool {
+    // SAFETY: the client is alive.
+    Code::from(unsafe { c::rd_kafka_flush(producer.native_ptr(), millis(timeout)) })
+        == Code::NoError
+}
+
+/// A topic's id and its partition count, or why they cannot be had.
+pub type Description = Result<(u128, usize), Failure>;
+
+/// Asks a broker about `topics`, which must be distinct, and gives each name with its description.
+pub fn describe_topics<C: ClientContext>(
+    client: &Client<C>,
+    topics: &[String],
+    timeout: Duration,
+) -> Result<Vec<(String, Description)>, Failure> {
+    let names = topics.iter().map(|topic| c_string(topic)).collect::<Result<Vec<_>, _>>()?;
+    let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
+    let client = client.native_ptr();
+    // SAFETY: the client is alive. librdkafka copies the request's arguments, and everything that is
+    // read from the result belongs to `event`, which is checked first and dropped last.
+    unsafe {
+        let collection =
+            c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+        let collection = Owned(collection, c::rd_kafka_TopicCollection_destroy);
+        let options =
+            c::rd_kafka_AdminOptions_new(client, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
+        let options = Owned(options, c::rd_kafka_AdminOptions_destroy);
+        let mut complaint = [0; 256];
+        c::rd_kafka_AdminOptions_set_request_timeout(
+            options.0,
+            millis(timeout),
+            complaint.as_mut_ptr(),
+            complaint.len(),
+        );
+        let queue = Owned(c::rd_kafka_queue_new(client), c::rd_kafka_queue_destroy);
+        c::rd_kafka_DescribeTopics(client, collection.0, options.0, queue.0);
+
+        let event =
+            Owned(c::rd_kafka_queue_poll(queue.0, millis(timeout * 2)), c::rd_kafka_event_destroy);
+        let result = if event.0.is_null() {
+            ptr::null()
+        } else {
+            c::rd_kafka_event_DescribeTopics_result(event.0)
+        };
+        if result.is_null() {
+            return Err((Code::OperationTimedOut, "no answer".into()));
+        }
+        match Code::from(c::rd_kafka_event_error(event.0)) {
+            Code::NoError => {}
+            code => return Err((code, string(c::rd_kafka_event_error_string(event.0)))),
+        }
+        let mut count = 0;
+        let first = c::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+        let describe = |&topic: &*const c::rd_kafka_TopicDescription_t| {
+            let description = check(c::rd_kafka_TopicDescription_error(topic)).map(|()| {
+                let (id, mut partitions) = (c::rd_kafka_TopicDescription_topic_id(topic), 0);
+                c::rd_kafka_TopicDescription_partitions(topic, &mut partitions);
+                let halves = [
+                    c::rd_kafka_Uuid_most_significant_bits(id),
+                    c::rd_kafka_Uuid_least_significant_bits(id),
+                ];
+                (
+                    u128::from(halves[0].cast_unsigned()) << 64
+                        | u128::from(halves[1].cast_unsigned()),
+                    partitions,
+                )
+            });
+            (string(c::rd_kafka_TopicDescription_name(topic)), description)
+        };
+        Ok(items(first, count).unwrap_or_default().iter().map(describe).collect())
+    }
+}

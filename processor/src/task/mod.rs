@@ -121,6 +121,11 @@ impl Task {
         Self { graph, steps: Vec::new(), inputs: Vec::new(), env, idle_deadline: None }
     }
 
+    /// The task's id.
+    pub fn id(&self) -> TaskId {
+        self.env.task
+    }
+
     /// Adds a partition for one of the sub-topology's sources, and gives its number as an input.
     pub fn add_input(
         &mut self,

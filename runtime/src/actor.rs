@@ -1,0 +1,300 @@
+//! One task's actor. It only moves messages and time: the work is the task's.
+
+use std::collections::{HashMap, VecDeque};
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures::{Stream, StreamExt, stream};
+use millbeck_core::{TaskId, Timestamp, TopicPartition};
+use millbeck_processor::task::{Failure, Task};
+use millbeck_stores::{Mark, TaskState};
+use tokio::sync::{mpsc, watch};
+
+use crate::blocking::thread_gone;
+use crate::checkpoint::{Budget, Checkpoints};
+use crate::cluster::{Consumer, Feed};
+use crate::instance::Instance;
+use crate::query::Query;
+use crate::round::{Order, ordered};
+use crate::takeover::{Start, Takeover};
+use crate::topics::Topics;
+use crate::writer::{ToTask, ToWriter};
+
+/// How long an actor works before it lets the runtime's other tasks run.
+const SLICE: Duration = Duration::from_millis(1);
+/// A long wait for a deadline is cut into these, in case the system's clock is set meanwhile.
+const LONGEST_NAP: Duration = Duration::from_secs(1);
+
+/// A task's stores and file, which stay with the instance from one round to the next.
+pub(crate) struct Local {
+    pub state: TaskState,
+    pub checkpoints: Checkpoints,
+}
+
+/// What the actors of one round have in common.
+#[derive(Clone)]
+pub(crate) struct Stage {
+    pub instance: Arc<Instance>,
+    pub topics: Arc<Topics>,
+    pub input: Arc<dyn Consumer>,
+    pub writer: mpsc::Sender<ToWriter>,
+    /// Each actor reports at most once.
+    pub failures: mpsc::UnboundedSender<(TaskId, Failure)>,
+    pub orders: watch::Receiver<Order>,
+    pub budget: Budget,
+    /// The output that a task may hold before its input is held back.
+    pub output_limit: usize,
+}
+
+/// Takes the task over, after its pause if it is being restarted, and runs it until the writer ends or it fails.
+pub(crate) async fn run(
+    stage: Stage,
+    id: TaskId,
+    mut local: Local,
+    restore: Arc<dyn Consumer>,
+    not_before: Option<tokio::time::Instant>,
+) -> Local {
+    let Local { state, checkpoints } = &mut local;
+    let (instance, topics, budget) = (&*stage.instance, &*stage.topics, stage.budget);
+    let takeover = async {
+        if let Some(restart) = not_before {
+            tokio::time::sleep_until(restart).await;
+            // If the task fails again, the others lose only what they do from now on.
+            instance.commit_wanted.notify_one();
+        }
+        Takeover { instance, topics, task: id, budget, consumer: restore, state, checkpoints }
+            .run()
+            .await
+    };
+    let starts = tokio::select! {
+        biased;
+        () = ordered(stage.orders.clone(), Order::Finish) => None,
+        starts = takeover => Some(starts),
+    };
+    match starts {
+        Some(Ok(starts)) => Actor::run(stage, id, local, starts).await,
+        Some(Err(error)) => {
+            let _ = stage.failures.send((id, error.in_task(id).into()));
+            local
+        }
+        None => local,
+    }
+}
+
+struct Actor {
+    stage: Stage,
+    id: TaskId,
+    task: Task,
+    checkpoints: Checkpoints,
+    feeds: Vec<Feed>,
+    commands: mpsc::UnboundedReceiver<ToTask>,
+    /// Messages that the writer has had no room for. Output waits in the task, so these are few.
+    outbox: VecDeque<ToWriter>,
+    /// When the epoch whose commit is in flight was sealed.
+    sealed_at: Option<Timestamp>,
+    asked_for_commit: bool,
+    /// The last barrier has passed.
+    finished: bool,
+}
+
+impl Actor {
+    async fn run(
+        stage: Stage,
+        id: TaskId,
+        Local { state, checkpoints }: Local,
+        starts: Vec<Start>,
+    ) -> Local {
+        let graph = stage.instance.topology.sub_topologies()[id.sub_topology as usize].clone();
+        let mut task = Task::new(graph.clone(), id, stage.instance.config.task.clone(), state);
+        let mut feeds = Vec::new();
+        for Start { source, partition, position } in starts {
+            task.add_input(&graph.sources[source], partition.clone(), position);
+            feeds.push(stage.input.read(partition, position.offset));
+        }
+        let (link, commands) = mpsc::unbounded_channel();
+        let outbox = VecDeque::from([ToWriter::Attach(id, link)]);
+        let mut actor = Self {
+            stage,
+            id,
+            task,
+            checkpoints,
+            feeds,
+            commands,
+            outbox,
+            sealed_at: None,
+            asked_for_commit: false,
+            finished: false,
+        };
+
+        if let Err(failure) = actor.work().await {
+            let _ = actor.stage.failures.send((id, failure));
+        }
+        // The commit in flight may still succeed, and a store with no changelog has no other copy of it.
+        actor.outbox.clear();
+        while actor.sealed_at.is_some()
+            && let Some(command) = actor.commands.recv().await
+        {
+            if let ToTask::Committed(ends) = command {
+                actor.committed(ends.as_deref());
+            }
+        }
+        actor.publish_counts();
+        Local { state: actor.task.close(), checkpoints: actor.checkpoints }
+    }
+
+    async fn work(&mut self) -> Result<(), Failure> {
+        self.task.init(Timestamp::now())?;
+        let mut queries: mpsc::Receiver<Query> = self.stage.instance.registry.register(self.id);
+        let (deadline, deadlines) = watch::channel(None);
+        let mut timer = std::pin::pin!(timer_stream(deadlines));
+        let (mut more, mut worked) = (true, Duration::ZERO);
+        loop {
+            let open = self.takes_input();
+            let next_deadline = self.task.next_deadline().filter(|_| open);
+            deadline.send_if_modified(|deadline| {
+                std::mem::replace(deadline, next_deadline) != next_deadline
+            });
+            let to_send = !self.outbox.is_empty()
+                || (self.sealed_at.is_none() && self.task.output_bytes() > 0);
+            tokio::select! {
+                biased;
+                command = self.commands.recv() => match command {
+                    Some(ToTask::Barrier { last }) => self.seal(last)?,
+                    Some(ToTask::Committed(ends)) => self.committed(ends.as_deref()),
+                    None => return Ok(()),
+                },
+                permit = self.stage.writer.clone().reserve_owned(), if to_send => {
+                    let Ok(permit) = permit else { return Ok(()) };
+                    let message = self.outbox.pop_front();
+                    permit.send(message.unwrap_or_else(|| ToWriter::Output(self.id, self.task.take_output())));
+                }
+                () = self.checkpoints.written() => self.checkpoints.finish(self.task.state_mut()).await?,
+                Some(query) = queries.recv() => query(self.task.state()),
+                () = std::future::ready(()), if more && open => {}
+                fed = poll_fn(|cx| Self::poll_feeds(&mut self.feeds, &mut self.task, cx)), if open => fed?,
+                _ = timer.next() => {}
+            }
+            let began = Instant::now();
+            more = !self.takes_input() || self.slice(began).await?;
+            self.relieve_pressure();
+            worked += began.elapsed();
+            if worked >= SLICE {
+                worked = Duration::ZERO;
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    #[inline]
+    fn takes_input(&self) -> bool {
+        !self.finished
+            && self.task.output_bytes() < self.stage.output_limit
+            && !self.stage.budget.is_spent(self.task.state())
+    }
+
+    /// Gives each hungry input what its feed has. Ready if any got something.
+    fn poll_feeds(
+        feeds: &mut [Feed],
+        task: &mut Task,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Failure>> {
+        let mut fed = Poll::Pending;
+        for (input, feed) in feeds.iter_mut().enumerate() {
+            if task.is_hungry(input)
+                && let Poll::Ready(fetched) = feed.poll_next_unpin(cx)
+            {
+                let fetched = fetched.unwrap_or_else(|| Err(thread_gone()));
+                task.offer(input, fetched.map_err(|error| error.in_task(task.id()))?);
+                fed = Poll::Ready(Ok(()));
+            }
+        }
+        fed
+    }
+
+    /// Processes for about one slice, and tells whether the task could have gone on.
+    async fn slice(&mut self, began: Instant) -> Result<bool, Failure> {
+        // An input that had caught up may have records by now, with earlier timestamps than the others'.
+        if let Poll::Ready(Err(failure)) =
+            poll_fn(|cx| Poll::Ready(Self::poll_feeds(&mut self.feeds, &mut self.task, cx))).await
+        {
+            return Err(failure);
+        }
+        self.task.advance_to(Timestamp::now())?;
+        let mut steps = 0_u32;
+        let more = loop {
+            if !self.takes_input() {
+                break true;
+            }
+            if !self.task.step()? {
+                break false;
+            }
+            // Reading the clock costs as much as a cheap record, so only slow records each pay for it.
+            steps += 1;
+            if (steps < 8 || steps.is_multiple_of(8)) && began.elapsed() >= SLICE {
+                break true;
+            }
+        };
+        self.publish_counts();
+        Ok(more)
+    }
+
+    fn relieve_pressure(&mut self) {
+        let wanted =
+            self.task.commit_requested() || self.stage.budget.wants_commit(self.task.state());
+        if wanted && !self.asked_for_commit && self.sealed_at.is_none() {
+            self.asked_for_commit = true;
+            self.outbox.push_back(ToWriter::CommitWanted);
+        }
+        self.checkpoints.start_if_due(self.task.state_mut(), self.stage.budget);
+    }
+
+    fn seal(&mut self, last: bool) -> Result<(), Failure> {
+        let epoch = self.task.seal()?;
+        self.outbox.push_back(ToWriter::Sealed(self.id, epoch));
+        (self.sealed_at, self.asked_for_commit, self.finished) =
+            (Some(Timestamp::now()), false, last);
+        Ok(())
+    }
+
+    fn committed(&mut self, ends: Option<&HashMap<TopicPartition, i64>>) {
+        let sealed_at = self.sealed_at.take();
+        for store in &mut self.task.state_mut().stores {
+            store.commit();
+            // The broker's answer proves that nobody else has written the changelog meanwhile.
+            if let (Some(ends), Some(as_of), Some(mark), Some(changelog)) =
+                (ends, sealed_at, store.mark(), &store.spec().changelog)
+            {
+                store.set_mark(Mark {
+                    position: ends.get(changelog).copied().unwrap_or(mark.position),
+                    as_of,
+                    ..mark
+                });
+            }
+        }
+    }
+
+    fn publish_counts(&mut self) {
+        let counts = self.task.take_counts();
+        self.stage.instance.count(|stats| {
+            stats.processed += counts.processed;
+            stats.skipped += counts.skipped;
+        });
+    }
+}
+
+/// The wall clock's side of the task's timetable: yields each time that the latest deadline is due.
+fn timer_stream(deadlines: watch::Receiver<Option<Timestamp>>) -> impl Stream<Item = ()> {
+    stream::unfold(deadlines, |mut deadlines| async {
+        loop {
+            let nap = deadlines
+                .borrow_and_update()
+                .map(|due| due.since(Timestamp::now()).min(LONGEST_NAP));
+            tokio::select! {
+                () = tokio::time::sleep(nap.unwrap_or_default()), if nap.is_some() => return Some(((), deadlines)),
+                changed = deadlines.changed() => changed.ok()?,
+            }
+        }
+    })
+}

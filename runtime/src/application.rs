@@ -1,0 +1,207 @@
+use std::future::Future;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
+use millbeck_processor::store::{KeyValue, Store};
+use millbeck_processor::topology::Topology;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+use crate::checkpoint::open_disk;
+use crate::cluster::{self, Cluster, is_transient};
+use crate::config::Config;
+use crate::coordinator::Coordinator;
+use crate::instance::{Instance, Stats};
+use crate::layout::control_topic;
+use crate::query;
+use crate::topics::Topics;
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
+
+/// One running instance of a stream processing application.
+///
+/// Its tasks run on the tokio runtime that started it, whose workers take the place of
+/// `num.stream.threads`. Dropping it closes it in the background; [`close`](Self::close) also waits.
+#[must_use = "dropping an application closes it"]
+pub struct Application {
+    instance: Arc<Instance>,
+    closing: watch::Sender<bool>,
+    outcome: watch::Receiver<Option<Result<(), Error>>>,
+}
+
+impl Application {
+    /// Locks the state directory, checks the topics, creates the internal ones and joins the group.
+    /// Restoring and processing go on in the background.
+    ///
+    /// Fails if the state directory cannot be used, if a topic is missing or does not fit, or if no
+    /// broker answers within about `start.timeout.ms`. From then on it outlasts the brokers' faults.
+    ///
+    /// # Panics
+    /// Outside a tokio runtime that has its timer enabled.
+    pub async fn start(topology: Topology, config: Config) -> Result<Self, Error> {
+        let span = tracing::info_span!("application", id = config.application_id());
+        let config = Arc::new(config);
+        let disk = open_disk(config.clone()).await?;
+        let joined = async {
+            let cluster = cluster::connect(&config).await?;
+            let topics = prepare_topics(&*cluster, &topology, &config).await?;
+            let member = cluster.join(&control_topic(&config)).await?;
+            Ok::<_, Error>((cluster, topics, member))
+        };
+        let (cluster, topics, member) = match joined.instrument(span.clone()).await {
+            Ok(joined) => joined,
+            Err(error) => {
+                // So that the caller finds the directory unlocked if it tries again.
+                disk.close().await;
+                return Err(error);
+            }
+        };
+        let instance = Arc::new(Instance {
+            layout: watch::Sender::new(topics.layout.clone()),
+            topology,
+            config,
+            cluster,
+            disk,
+            registry: Default::default(),
+            commit_wanted: Notify::new(),
+            stats: Default::default(),
+        });
+        let closing = watch::Sender::new(false);
+        let (publisher, outcome) = watch::channel(None);
+        let coordinator = Coordinator::new(instance.clone(), member, topics, closing.subscribe());
+        tokio::spawn(
+            async move { publisher.send_replace(Some(coordinator.run().await)) }.instrument(span),
+        );
+        Ok(Self { instance, closing, outcome })
+    }
+
+    /// Runs until `shutdown` ends, and then closes; or until the application fails.
+    pub async fn run_until(self, shutdown: impl Future) -> Result<(), Error> {
+        tokio::select! {
+            _ = shutdown => {}
+            _ = self.failed() => {}
+        }
+        self.close().await
+    }
+
+    /// Commits what has been processed, writes the stores to disk and leaves the group, within
+    /// `close.timeout.ms`.
+    ///
+    /// Gives the error that had stopped the application, if one had. An error in closing loses
+    /// nothing: what was not committed is processed again at the next start.
+    pub async fn close(self) -> Result<(), Error> {
+        self.closing.send_replace(true);
+        self.ended().await
+    }
+
+    /// Waits for an error that stops the application. It has shut down by then.
+    pub async fn failed(&self) -> Error {
+        self.ended()
+            .await
+            .err()
+            .unwrap_or_else(|| Error::new(ErrorKind::Closed, "the application has closed"))
+    }
+
+    async fn ended(&self) -> Result<(), Error> {
+        let outcome = self
+            .outcome
+            .clone()
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|outcome| outcome.clone());
+        outcome.unwrap_or_else(|| {
+            Err(Error::new(ErrorKind::Closed, "the application's tokio runtime has dropped it"))
+        })
+    }
+
+    /// Waits until all input there is has been processed and committed, repartition topics included,
+    /// and asks for commits meanwhile. For tests and batch jobs: while input keeps coming, it may not end.
+    pub async fn drain(&self) -> Result<(), Error> {
+        let drained = async {
+            loop {
+                match self.is_drained().await {
+                    Ok(true) => return Ok(()),
+                    Err(error) if !is_transient(&error) => return Err(error),
+                    _ => self.instance.commit_wanted.notify_one(),
+                }
+                sleep(DRAIN_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            error = self.failed() => Err(error),
+            drained = drained => drained,
+        }
+    }
+
+    async fn is_drained(&self) -> Result<bool, Error> {
+        let (cluster, layout) = (&self.instance.cluster, self.instance.layout());
+        let partitions: Vec<TopicPartition> = layout
+            .tasks()
+            .into_iter()
+            .flat_map(|task| layout.inputs_of(task))
+            .map(|(_, at)| at)
+            .collect();
+        // Offsets before ends: whatever committed input has caused is within the ends.
+        let committed = cluster.committed(partitions.clone()).await?;
+        for (partition, committed) in partitions.iter().zip(committed) {
+            if committed.map(|committed| committed.offset)
+                != Some(cluster.extent(partition).await?.end)
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// A key's committed value in a store.
+    ///
+    /// `None` is said only when every part of the store has been asked. If a part is loading or on
+    /// another instance, and no other has the key, the error is [`ErrorKind::Unavailable`].
+    pub async fn get<K: Send + 'static, V: Send + 'static>(
+        &self,
+        store: &Store<KeyValue<K, V>>,
+        key: &K,
+    ) -> Result<Option<V>, Error> {
+        query::get(&self.instance, store, key).await
+    }
+
+    /// The tasks that this instance has restored and is running now.
+    pub fn tasks(&self) -> Vec<TaskId> {
+        self.instance.registry.live_tasks()
+    }
+
+    /// What this instance has done so far.
+    pub fn stats(&self) -> Stats {
+        self.instance.count(|stats| *stats)
+    }
+}
+
+async fn prepare_topics(
+    cluster: &dyn Cluster,
+    topology: &Topology,
+    config: &Config,
+) -> Result<Topics, Error> {
+    let deadline = Instant::now() + config.start_timeout;
+    loop {
+        match Topics::prepare(cluster, topology, config, None).await {
+            Err(error) if is_transient(&error) && Instant::now() < deadline => {
+                tracing::debug!("trying again: {error}")
+            }
+            outcome => return outcome,
+        }
+        sleep(RETRY_INTERVAL).await;
+    }
+}
+
+impl std::fmt::Debug for Application {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Application")
+            .field("id", &self.instance.config.application_id())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,125 @@
+//! What librdkafka says, turned into our logs and errors.
+
+use std::sync::{Mutex, PoisonError};
+
+use millbeck_core::{Error, ErrorKind};
+use rdkafka::ClientContext;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerContext;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+/// Anything not known to be permanent is worth another try from the last commit.
+pub(super) fn from_code(doing: &str, code: Code, detail: &str) -> Error {
+    let (kind, advice) = match code {
+        Code::TopicAuthorizationFailed
+        | Code::GroupAuthorizationFailed
+        | Code::ClusterAuthorizationFailed
+        | Code::TransactionalIdAuthorizationFailed => {
+            (ErrorKind::Config, "Grant the application's principal this right")
+        }
+        Code::InvalidTransactionTimeout => (
+            ErrorKind::Config,
+            "Keep transaction.timeout.ms within the broker's transaction.max.timeout.ms",
+        ),
+        Code::InvalidSessionTimeout => (
+            ErrorKind::Config,
+            "Keep session.timeout.ms within the broker's group.min and max.session.timeout.ms",
+        ),
+        Code::FencedInstanceId => {
+            (ErrorKind::Config, "Give each instance its own group.instance.id")
+        }
+        Code::InvalidReplicationFactor => {
+            (ErrorKind::Config, "Keep replication.factor within the number of brokers")
+        }
+        Code::InvalidConfig
+        | Code::InvalidPartitions
+        | Code::PolicyViolation
+        | Code::InvalidTopic => (
+            ErrorKind::Config,
+            "Check the `topic.` settings and the stores' changelog settings against the broker's rules",
+        ),
+        Code::UnsupportedVersion | Code::UnsupportedFeature | Code::UnsupportedForMessageFormat => {
+            (ErrorKind::Config, "Use a newer broker")
+        }
+        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => (
+            ErrorKind::Produce,
+            "Raise the topic's max.message.bytes, or write smaller records and lower producer.batch.size",
+        ),
+        Code::InvalidRecord | Code::InvalidTimestamp => (
+            ErrorKind::Produce,
+            "Check the record's key and timestamp against the topic's settings",
+        ),
+        Code::BadMessage | Code::BadCompression | Code::NotImplemented => (
+            ErrorKind::Topic,
+            "The batch there is damaged or in an unknown format: repair it, or move the group's offset past it",
+        ),
+        Code::UnknownMemberId
+        | Code::IllegalGeneration
+        | Code::AssignmentLost
+        | Code::Fenced
+        | Code::ProducerFenced => (
+            ErrorKind::Fenced,
+            "If this repeats, raise session.timeout.ms or transaction.timeout.ms",
+        ),
+        _ => (
+            ErrorKind::Unavailable,
+            "If this lasts, check the brokers, bootstrap.servers and the security settings",
+        ),
+    };
+    let cause = if detail.is_empty() { code.to_string() } else { format!("{code}: {detail}") };
+    Error::new(kind, format!("cannot {doing}")).caused_by(anyhow::Error::msg(cause)).advise(advice)
+}
+
+pub(super) fn from_kafka(doing: &str, error: &KafkaError) -> Error {
+    match error {
+        KafkaError::Transaction(error) => from_code(doing, error.code(), &error.string()),
+        // Its own text would repeat the value, which may be a secret.
+        KafkaError::ClientConfig(_, reason, key, _) => {
+            Error::new(ErrorKind::Config, format!("cannot {doing}: {key}: {reason}"))
+        }
+        KafkaError::ClientCreation(reason) => {
+            Error::new(ErrorKind::Config, format!("cannot {doing}: {reason}"))
+        }
+        KafkaError::AdminOp(code) => from_code(doing, *code, ""),
+        other => match other.rdkafka_error_code() {
+            Some(code) => from_code(doing, code, ""),
+            None => from_code(doing, Code::Fail, &other.to_string()),
+        },
+    }
+}
+
+/// Logs a client's complaints, and keeps the last: a call that times out does not say why.
+#[derive(Default)]
+pub(super) struct Listener {
+    complaint: Mutex<Option<String>>,
+}
+
+impl Listener {
+    pub fn take_complaint(&self) -> Option<String> {
+        self.complaint.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+impl ClientContext for Listener {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        match level {
+            // A connection failure comes to `error` as well.
+            _ if facility == "FAIL" => tracing::debug!(target: "librdkafka", facility, "{message}"),
+            RDKafkaLogLevel::Debug | RDKafkaLogLevel::Info | RDKafkaLogLevel::Notice => {
+                tracing::debug!(target: "librdkafka", facility, "{message}");
+            }
+            _ => tracing::warn!(target: "librdkafka", facility, "{message}"),
+        }
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        // This one repeats at every attempt, and only sums up the others.
+        if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
+            tracing::warn!(target: "librdkafka", "{reason}");
+            *self.complaint.lock().unwrap_or_else(PoisonError::into_inner) =
+                Some(reason.to_owned());
+        }
+    }
+}
+
+impl ConsumerContext for Listener {}

@@ -1,0 +1,102 @@
+//! Membership of the consumer group, on a thread that does nothing else and so is never late.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use millbeck_native::GroupMetadata;
+use rdkafka::consumer::Consumer as _;
+use rdkafka::error::KafkaError;
+use tokio::sync::{oneshot, watch};
+
+use super::errors::{from_code, from_kafka};
+use super::producer::KafkaProducer;
+use super::{KafkaConsumer, new_consumer, settings};
+use crate::blocking::{spawn_thread, thread_gone};
+use crate::cluster::{Member, Producer, Result, Seat, is_transient};
+use crate::config::Config;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const DOING: &str = "join the group";
+
+pub(super) struct GroupMember {
+    config: Arc<Config>,
+    /// The thread owns the consumer, because dropping that blocks while it leaves the group.
+    consumer: Weak<KafkaConsumer>,
+    seat: watch::Receiver<Seat>,
+    leaving: Arc<AtomicBool>,
+}
+
+impl GroupMember {
+    pub async fn spawn(config: Arc<Config>, topic: String) -> Result<Self> {
+        let settings = settings::member(&config);
+        let (publisher, seat) = watch::channel(Seat::default());
+        let (created, outcome) = oneshot::channel();
+        // Made first, so that a caller who gives up waiting still ends the thread.
+        let mut member = Self { config, consumer: Weak::new(), seat, leaving: Arc::default() };
+        let leaving = member.leaving.clone();
+        let subscribe = move || {
+            let consumer = new_consumer(&settings)?;
+            consumer.subscribe(&[&topic]).map_err(|error| from_kafka(DOING, &error))?;
+            Ok(Arc::new(consumer))
+        };
+        spawn_thread("member", move || match subscribe() {
+            Ok(consumer) => {
+                let _ = created.send(Ok(Arc::downgrade(&consumer)));
+                while !leaving.load(Ordering::Relaxed) {
+                    poll(&consumer, &publisher);
+                }
+                drop(consumer);
+                publisher.send_replace(Seat::default());
+            }
+            Err(error) => drop(created.send(Err(error))),
+        })?;
+        member.consumer = outcome.await.map_err(|_| thread_gone())??;
+        Ok(member)
+    }
+}
+
+fn poll(consumer: &KafkaConsumer, publisher: &watch::Sender<Seat>) {
+    let fault = match consumer.poll(POLL_INTERVAL) {
+        Some(Err(KafkaError::MessageConsumptionFatal(_))) => {
+            consumer.client().fatal_error().map(|(code, detail)| from_code(DOING, code, &detail))
+        }
+        Some(Err(error)) => Some(from_kafka(DOING, &error)).filter(|error| !is_transient(error)),
+        Some(Ok(_)) | None => None,
+    };
+    let member_id = GroupMetadata::of(consumer)
+        .map(|metadata| metadata.member_id())
+        .filter(|id| !id.is_empty());
+    let leader = consumer.assignment().is_ok_and(|assigned| assigned.count() > 0);
+    publisher.send_if_modified(|seat| {
+        let changed = seat.member_id != member_id || seat.leader != leader || fault.is_some();
+        *seat = Seat { member_id, leader, fault: seat.fault.take().or(fault) };
+        changed
+    });
+}
+
+#[async_trait]
+impl Member for GroupMember {
+    fn seat(&self) -> watch::Receiver<Seat> {
+        self.seat.clone()
+    }
+
+    async fn producer(&self, transactional_id: Option<String>) -> Result<Box<dyn Producer>> {
+        Ok(Box::new(
+            KafkaProducer::spawn(&self.config, transactional_id, self.consumer.clone()).await?,
+        ))
+    }
+
+    async fn leave(&self) {
+        self.leaving.store(true, Ordering::Relaxed);
+        // The channel closes when the thread ends.
+        let _ = self.seat.clone().wait_for(|_| false).await;
+    }
+}
+
+impl Drop for GroupMember {
+    fn drop(&mut self) {
+        self.leaving.store(true, Ordering::Relaxed);
+    }
+}

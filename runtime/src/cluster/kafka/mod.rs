@@ -1,0 +1,282 @@
+//! The cluster seam over rdkafka. Every call into librdkafka runs on one of this module's threads.
+
+mod consumer;
+mod errors;
+mod member;
+mod producer;
+mod settings;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::executor::block_on;
+use millbeck_core::{Error, TopicPartition};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, NewTopic, OwnedResourceSpecifier, ResourceSpecifier,
+    TopicReplication,
+};
+use rdkafka::consumer::{BaseConsumer, Consumer as _};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+
+use self::errors::{Listener, from_code, from_kafka};
+use super::{
+    Cluster, CommittedOffset, Consumer, Group, Member, Purpose, Result, TopicConfig, TopicInfo,
+    TopicSpec,
+};
+use crate::blocking::Blocking;
+use crate::config::Config;
+
+type KafkaConsumer = BaseConsumer<Listener>;
+
+fn new_consumer(settings: &ClientConfig) -> Result<KafkaConsumer> {
+    settings
+        .create_with_context(Listener::default())
+        .map_err(|error| from_kafka("create a consumer", &error))
+}
+
+/// Serves a consumer's logs and errors, which would otherwise pile up.
+fn serve_events(consumer: &KafkaConsumer) {
+    // A log line ends a poll as an empty queue does, so a little time is needed to get past them.
+    while consumer.poll(Duration::from_micros(100)).is_some() {}
+}
+
+fn partition_list<'a>(
+    offsets: impl IntoIterator<Item = (&'a TopicPartition, Offset)>,
+) -> KafkaResult<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    for (at, offset) in offsets {
+        list.add_partition(&at.topic, at.partition.cast_signed()).set_offset(offset)?;
+    }
+    Ok(list)
+}
+
+/// A client that only asks questions, on its own thread.
+struct Inquirer(Blocking<KafkaConsumer>);
+
+impl Inquirer {
+    async fn spawn(name: &str, settings: ClientConfig) -> Result<Self> {
+        Ok(Self(Blocking::spawn(name, move || new_consumer(&settings)).await?))
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&KafkaConsumer) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let ask = |consumer: &mut KafkaConsumer| {
+            let answer = question(consumer);
+            serve_events(consumer);
+            let complaint = consumer.context().take_complaint();
+            answer.map_err(|error| match (error.cause().map(ToString::to_string), complaint) {
+                (Some(cause), Some(complaint)) => {
+                    error.caused_by(anyhow::anyhow!("{cause}; the client reports: {complaint}"))
+                }
+                _ => error,
+            })
+        };
+        self.0.call(ask).await
+    }
+}
+
+pub(crate) struct Connection {
+    config: Arc<Config>,
+    /// Read-uncommitted, or its watermarks would stop at the first open transaction.
+    metadata: Inquirer,
+    /// Read-committed, or it would not wait for offsets that are in a transaction.
+    offsets: Inquirer,
+}
+
+impl Connection {
+    pub async fn open(config: &Arc<Config>) -> Result<Self> {
+        let metadata = Inquirer::spawn("metadata", settings::metadata(config)).await?;
+        let offsets = Inquirer::spawn("offsets", settings::offsets(config)).await?;
+        Ok(Self { config: config.clone(), metadata, offsets })
+    }
+
+    /// The admin client is short-lived: it is rarely needed, and nothing can drain its events.
+    async fn administer<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&AdminClient<Listener>, &AdminOptions) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (settings, timeout) =
+            (settings::admin(&self.config), Some(self.config.request_timeout()));
+        let create = move || {
+            settings
+                .create_with_context(Listener::default())
+                .map_err(|error| from_kafka("create an admin client", &error))
+        };
+        let options =
+            move || AdminOptions::new().request_timeout(timeout).operation_timeout(timeout);
+        Blocking::spawn("admin", create).await?.call(move |admin| work(admin, &options())).await
+    }
+}
+
+#[async_trait]
+impl Cluster for Connection {
+    async fn topic_names(&self) -> Result<Vec<String>> {
+        let timeout = self.config.request_timeout();
+        let names = move |client: &KafkaConsumer| {
+            let metadata = client
+                .fetch_metadata(None, timeout)
+                .map_err(|error| from_kafka("list the cluster's topics", &error))?;
+            Ok(metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
+        };
+        self.metadata.ask(names).await
+    }
+
+    async fn describe(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicInfo>> {
+        let (timeout, servers) =
+            (self.config.request_timeout(), self.config.bootstrap_servers().to_owned());
+        let describe = move |client: &KafkaConsumer| {
+            let described = millbeck_native::describe_topics(client.client(), &topics, timeout)
+                .map_err(|(code, detail)| {
+                    from_code(&format!("reach a broker at {servers}"), code, &detail)
+                })?;
+            let found = described.into_iter().filter_map(|(name, description)| match description {
+                Ok((id, partitions)) => {
+                    Some(Ok((name, TopicInfo { id, partitions: partitions as u32 })))
+                }
+                Err((Code::UnknownTopicOrPartition, _)) => None,
+                Err((code, _)) => {
+                    Some(Err(from_code("describe a topic", code, "").on_topic(&name)))
+                }
+            });
+            found.collect()
+        };
+        self.metadata.ask(describe).await
+    }
+
+    async fn topic_configs(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicConfig>> {
+        const DOING: &str = "read the settings of the internal topics";
+        let describe = move |admin: &AdminClient<Listener>, options: &AdminOptions| {
+            let wanted: Vec<_> =
+                topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
+            let described = block_on(admin.describe_configs(&wanted, options))
+                .map_err(|error| from_kafka(DOING, &error))?;
+            let mut configs = BTreeMap::new();
+            for resource in described {
+                let resource = resource.map_err(|code| from_code(DOING, code, ""))?;
+                if let OwnedResourceSpecifier::Topic(topic) = resource.specifier {
+                    let entries = resource
+                        .entries
+                        .into_iter()
+                        .filter_map(|entry| Some((entry.name, entry.value?)));
+                    configs.insert(topic, entries.collect());
+                }
+            }
+            Ok(configs)
+        };
+        self.administer(describe).await
+    }
+
+    async fn create_topics(&self, topics: Vec<TopicSpec>) -> Result<()> {
+        const DOING: &str = "create an internal topic";
+        let replication = self.config.replication_factor;
+        let create = move |admin: &AdminClient<Listener>, options: &AdminOptions| {
+            let new_topics = topics.iter().map(|topic| {
+                let new = NewTopic::new(
+                    &topic.name,
+                    topic.partitions.cast_signed(),
+                    TopicReplication::Fixed(replication),
+                );
+                topic.config.iter().fold(new, |new, (key, value)| new.set(key, value))
+            });
+            let new_topics: Vec<_> = new_topics.collect();
+            let results = block_on(admin.create_topics(&new_topics, options))
+                .map_err(|error| from_kafka(DOING, &error))?;
+            results.into_iter().try_for_each(|result| match result {
+                Ok(_) | Err((_, Code::TopicAlreadyExists)) => Ok(()),
+                Err((topic, code)) => Err(from_code(DOING, code, "").on_topic(&topic)),
+            })
+        };
+        self.administer(create).await
+    }
+
+    async fn delete_records(&self, before: Vec<(TopicPartition, i64)>) -> Result<()> {
+        let delete = move |admin: &AdminClient<Listener>, options: &AdminOptions| {
+            let list =
+                partition_list(before.iter().map(|(at, offset)| (at, Offset::Offset(*offset))))?;
+            let results = block_on(admin.delete_records(&list, options))?;
+            results.elements().iter().try_for_each(|result| result.error())
+        };
+        let failed = |error: KafkaError| from_kafka("delete processed records", &error);
+        self.administer(move |admin, options| delete(admin, options).map_err(failed)).await
+    }
+
+    async fn extent(&self, partition: &TopicPartition) -> Result<Range<i64>> {
+        let (at, timeout) = (partition.clone(), self.config.request_timeout());
+        let extent = move |client: &KafkaConsumer| match client.fetch_watermarks(
+            &at.topic,
+            at.partition.cast_signed(),
+            timeout,
+        ) {
+            Ok((start, end)) => Ok(start..end),
+            Err(error) => Err(from_kafka("find the end of a partition", &error).on_partition(&at)),
+        };
+        self.metadata.ask(extent).await
+    }
+
+    async fn committed(
+        &self,
+        partitions: Vec<TopicPartition>,
+    ) -> Result<Vec<Option<CommittedOffset>>> {
+        let timeout = self.config.request_timeout();
+        let fetch = move |client: &KafkaConsumer| {
+            let list = partition_list(partitions.iter().map(|at| (at, Offset::Invalid)))?;
+            let list = client.committed_offsets(list, timeout)?;
+            let lookup = |at: &TopicPartition| {
+                let found = list.find_partition(&at.topic, at.partition.cast_signed());
+                let found = found.ok_or(KafkaError::OffsetFetch(Code::UnknownPartition))?;
+                found.error()?;
+                let Offset::Offset(offset) = found.offset() else { return Ok(None) };
+                // rdkafka panics on metadata that is not UTF-8. It would not be ours, and counts as none.
+                let metadata = millbeck_core::catch_panic(|| Ok(found.metadata().to_owned()))
+                    .unwrap_or_default();
+                Ok(Some(CommittedOffset { offset, metadata }))
+            };
+            partitions.iter().map(lookup).collect::<KafkaResult<_>>()
+        };
+        self.offsets
+            .ask(move |client| {
+                fetch(client).map_err(|error| from_kafka("fetch the committed offsets", &error))
+            })
+            .await
+    }
+
+    async fn group(&self) -> Result<Group> {
+        let (name, timeout) =
+            (self.config.application_id().to_owned(), self.config.request_timeout());
+        let describe = move |client: &KafkaConsumer| {
+            let list = client
+                .fetch_group_list(Some(&name), timeout)
+                .map_err(|error| from_kafka("list the group's members", &error))?;
+            Ok(list.groups().iter().find(|group| group.name() == name).map_or_else(
+                Group::default,
+                |group| Group {
+                    stable: group.state() == "Stable",
+                    members: group.members().iter().map(|member| member.id().to_owned()).collect(),
+                },
+            ))
+        };
+        self.metadata.ask(describe).await
+    }
+
+    async fn consumer(&self, purpose: Purpose, partitions: usize) -> Result<Arc<dyn Consumer>> {
+        Ok(Arc::new(
+            consumer::Fetcher::spawn(settings::consumer(&self.config, purpose, partitions)).await?,
+        ))
+    }
+
+    async fn join(&self, topic: &str) -> Result<Arc<dyn Member>> {
+        Ok(Arc::new(member::GroupMember::spawn(self.config.clone(), topic.to_owned()).await?))
+    }
+}
+
+/// Whether librdkafka takes this property. Its answer does not repeat the value.
+pub(crate) fn check_property(key: &str, value: &str) -> std::result::Result<(), Error> {
+    let checked = ClientConfig::new().set(key, value).create_native_config();
+    checked.map(drop).map_err(|error| from_kafka("configure the Kafka client", &error))
+}

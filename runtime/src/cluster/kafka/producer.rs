@@ -1,0 +1,317 @@
+//! The producer, its transactions, and the check of the member id that fencing rests on.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use millbeck_core::{Batch, Error, Headers, RawRecord, TopicPartition};
+use millbeck_native::GroupMetadata;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{CommitMode, Consumer as _};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
+use rdkafka::producer::{
+    BaseRecord, Producer as _, ProducerContext, PurgeConfig, ThreadedProducer,
+};
+use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
+
+use super::errors::{Listener, from_code, from_kafka};
+use super::{KafkaConsumer, settings};
+use crate::blocking::Blocking;
+use crate::cluster::{CommittedOffset, Producer, Result, evicted};
+use crate::config::Config;
+
+/// How long a wait for deliveries goes without looking for a reason to stop.
+const WAIT_STEP: Duration = Duration::from_millis(50);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
+const TRACKED: usize = 1;
+
+/// Hears every delivery report, on rdkafka's polling thread.
+#[derive(Default)]
+struct Deliveries {
+    listener: Listener,
+    outcome: Mutex<Outcome>,
+}
+
+#[derive(Default)]
+struct Outcome {
+    ends: HashMap<TopicPartition, i64>,
+    failure: Option<Error>,
+}
+
+impl Deliveries {
+    fn outcome(&self) -> MutexGuard<'_, Outcome> {
+        self.outcome.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl ClientContext for Deliveries {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.listener.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.listener.error(error, reason);
+    }
+}
+
+impl ProducerContext for Deliveries {
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, opaque: usize) {
+        let place = |message: &rdkafka::message::BorrowedMessage<'_>| {
+            TopicPartition::new(message.topic(), message.partition().cast_unsigned())
+        };
+        match result {
+            // A retry that turns out to be a duplicate has no offset. An older position is safe too.
+            Ok(message) if opaque == TRACKED && message.offset() >= 0 => {
+                self.outcome().ends.insert(place(message), message.offset() + 1);
+            }
+            Ok(_) => {}
+            Err((error, message)) => {
+                let failure = &mut self.outcome().failure;
+                // One refusal fails the records around it too. Keep the report that explains it.
+                let purged = matches!(
+                    error.rdkafka_error_code(),
+                    Some(Code::PurgeQueue | Code::PurgeInflight)
+                );
+                if failure
+                    .as_ref()
+                    .is_none_or(|first| crate::cluster::is_transient(first) && !purged)
+                {
+                    let doing = format!(
+                        "deliver a record of {} bytes",
+                        message.key_len() + message.payload_len()
+                    );
+                    *failure = Some(from_kafka(&doing, error).on_partition(&place(message)));
+                }
+            }
+        }
+    }
+}
+
+/// The blocking half, which lives on the producer's thread.
+struct Sender {
+    producer: ThreadedProducer<Deliveries>,
+    member: Weak<KafkaConsumer>,
+    transactional: bool,
+    in_transaction: bool,
+    timeout: Duration,
+    abandoned: Arc<AtomicBool>,
+}
+
+impl Sender {
+    /// A fatal error hides its cause behind a code of its own.
+    fn explain(&self, doing: &str, error: &KafkaError) -> Error {
+        match self.producer.client().fatal_error() {
+            Some((code, detail)) => from_code(doing, code, &detail),
+            None => from_kafka(doing, error),
+        }
+    }
+
+    fn check(&self, waiting_since: Instant) -> Result<()> {
+        if let Some(failure) = &self.producer.context().outcome().failure {
+            return Err(failure.clone());
+        }
+        // Each record has `timeout` of its own, and its report says more than this can.
+        if self.abandoned.load(Ordering::Relaxed) || waiting_since.elapsed() > self.timeout * 2 {
+            return Err(from_code("deliver records", Code::MessageTimedOut, ""));
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        if self.transactional && !self.in_transaction {
+            self.producer
+                .begin_transaction()
+                .map_err(|error| self.explain("begin a transaction", &error))?;
+            self.in_transaction = true;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, topic: &str, records: &Batch<u32>, track: bool) -> Result<()> {
+        self.check(Instant::now())?;
+        self.begin()?;
+        for (index, (record, &partition)) in records.iter().enumerate() {
+            let RawRecord { key, value, timestamp, headers } = record;
+            let mut record = BaseRecord {
+                topic,
+                partition: Some(partition.cast_signed()),
+                key,
+                payload: value,
+                timestamp: Some(timestamp.as_millis()),
+                headers: native_headers(&headers),
+                delivery_opaque: if track && index + 1 == records.len() { TRACKED } else { 0 },
+            };
+            let mut full_since = None;
+            while let Err((error, returned)) = self.producer.send(record) {
+                if error.rdkafka_error_code() != Some(Code::QueueFull) {
+                    // A transaction refuses more records after a failed delivery, which is the cause.
+                    self.flush()?;
+                    return Err(self
+                        .explain("send a record", &error)
+                        .on_partition(&TopicPartition::new(topic, partition)));
+                }
+                self.check(*full_since.get_or_insert_with(Instant::now))?;
+                millbeck_native::flush(self.producer.client(), Duration::from_millis(2));
+                record = returned;
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&self) -> Result<HashMap<TopicPartition, i64>> {
+        let since = Instant::now();
+        while !millbeck_native::flush(self.producer.client(), WAIT_STEP) {
+            self.check(since)?;
+        }
+        self.check(Instant::now())?;
+        Ok(std::mem::take(&mut self.producer.context().outcome().ends))
+    }
+
+    fn commit(
+        &mut self,
+        offsets: &[(TopicPartition, CommittedOffset)],
+        member_id: &str,
+    ) -> Result<()> {
+        const DOING: &str = "commit";
+        let offsets = offset_list(offsets).map_err(|error| from_kafka(DOING, &error))?;
+        let member = self.member.upgrade().ok_or_else(|| evicted(member_id))?;
+        // The broker accepts an empty member id, or a new one, so compare the very value that is sent.
+        let current =
+            || GroupMetadata::of(&member).filter(|metadata| metadata.member_id() == member_id);
+        if !self.transactional {
+            let since = Instant::now();
+            loop {
+                current().ok_or_else(|| evicted(member_id))?;
+                match member.commit(&offsets, CommitMode::Sync) {
+                    Err(KafkaError::ConsumerCommit(Code::RebalanceInProgress)) => {
+                        self.check(since)?
+                    }
+                    outcome => return outcome.map_err(|error| from_kafka(DOING, &error)),
+                }
+                std::thread::sleep(WAIT_STEP);
+            }
+        }
+        let metadata = current().ok_or_else(|| evicted(member_id))?;
+        self.begin()?;
+        let sent = metadata.send_offsets(self.producer.client(), &offsets, self.timeout);
+        sent.map_err(|(code, detail)| from_code(DOING, code, &detail))?;
+        self.producer
+            .commit_transaction(self.timeout)
+            .map_err(|error| self.explain(DOING, &error))?;
+        self.in_transaction = false;
+        Ok(())
+    }
+
+    fn abort(&mut self) {
+        if self.in_transaction {
+            if let Err(error) = self.producer.abort_transaction(ABORT_TIMEOUT) {
+                tracing::debug!(
+                    "the next producer, or its timeout, will end the transaction: {error}"
+                );
+            }
+        } else {
+            self.producer.purge(PurgeConfig::default().queue());
+            millbeck_native::flush(self.producer.client(), ABORT_TIMEOUT);
+        }
+    }
+}
+
+fn native_headers(headers: &Headers) -> Option<OwnedHeaders> {
+    let insert = |all: OwnedHeaders, (key, value)| all.insert(Header { key, value });
+    (!headers.is_empty())
+        .then(|| headers.iter().fold(OwnedHeaders::new_with_capacity(headers.len()), insert))
+}
+
+/// librdkafka fences nothing if it is given no real offset, so that is refused here.
+fn offset_list(offsets: &[(TopicPartition, CommittedOffset)]) -> KafkaResult<TopicPartitionList> {
+    if offsets.is_empty() {
+        return Err(KafkaError::ConsumerCommit(Code::NoOffset));
+    }
+    let mut list = TopicPartitionList::new();
+    for (at, committed) in offsets {
+        let mut entry = list.add_partition(&at.topic, at.partition.cast_signed());
+        entry.set_offset(Offset::Offset(committed.offset))?;
+        entry.set_metadata(&committed.metadata);
+    }
+    Ok(list)
+}
+
+pub(super) struct KafkaProducer {
+    sender: Blocking<Sender>,
+    /// Cuts short a wait on the thread, whose outcome nobody wants any more.
+    abandoned: Arc<AtomicBool>,
+}
+
+impl KafkaProducer {
+    pub async fn spawn(
+        config: &Config,
+        transactional_id: Option<String>,
+        member: Weak<KafkaConsumer>,
+    ) -> Result<Self> {
+        let settings = settings::producer(config, transactional_id.as_deref());
+        let transactional = transactional_id.is_some();
+        let timeout =
+            if transactional { config.transaction_timeout } else { config.delivery_timeout };
+        let abandoned = Arc::<AtomicBool>::default();
+        let flag = abandoned.clone();
+        let create = move || {
+            let producer = settings.create_with_context(Deliveries::default());
+            let producer = producer.map_err(|error| from_kafka("create a producer", &error))?;
+            let sender = Sender {
+                producer,
+                member,
+                transactional,
+                in_transaction: false,
+                timeout,
+                abandoned: flag,
+            };
+            if transactional {
+                let initialized = sender.producer.init_transactions(timeout);
+                initialized.map_err(|error| sender.explain("initialize transactions", &error))?;
+            }
+            Ok(sender)
+        };
+        Ok(Self { sender: Blocking::spawn("produce", create).await?, abandoned })
+    }
+}
+
+#[async_trait]
+impl Producer for KafkaProducer {
+    async fn send(&mut self, topic: Arc<str>, records: Batch<u32>, track: bool) -> Result<()> {
+        self.sender.call(move |sender| sender.send(&topic, &records, track)).await
+    }
+
+    async fn flush(&mut self) -> Result<HashMap<TopicPartition, i64>> {
+        self.sender.call(|sender| sender.flush()).await
+    }
+
+    async fn commit(
+        &mut self,
+        offsets: Vec<(TopicPartition, CommittedOffset)>,
+        member_id: &str,
+    ) -> Result<()> {
+        let member_id = member_id.to_owned();
+        self.sender.call(move |sender| sender.commit(&offsets, &member_id)).await
+    }
+
+    async fn abort(&mut self) {
+        self.abandoned.store(true, Ordering::Relaxed);
+        let abort = |sender: &mut Sender| {
+            sender.abort();
+            Ok(())
+        };
+        // If the thread is gone, so is the producer.
+        let _ = self.sender.call(abort).await;
+    }
+}
+
+impl Drop for KafkaProducer {
+    fn drop(&mut self) {
+        self.abandoned.store(true, Ordering::Relaxed);
+    }
+}

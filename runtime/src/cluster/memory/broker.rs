@@ -1,0 +1,117 @@
+//! The in-memory cluster's state: topics, groups and transactions.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+
+use millbeck_core::{Error, ErrorKind, TopicPartition};
+use tokio::sync::watch;
+
+use super::Fault;
+use super::log::Log;
+use crate::cluster::{CommittedOffset, Result, Seat, TopicConfig, TopicSpec};
+
+pub(super) struct StoredTopic {
+    pub id: u128,
+    pub config: TopicConfig,
+    pub logs: Vec<Log>,
+}
+
+#[derive(Default)]
+pub(super) struct StoredGroup {
+    /// In the order of joining. The first leads.
+    pub members: Vec<watch::Sender<Seat>>,
+    pub offsets: HashMap<TopicPartition, CommittedOffset>,
+}
+
+impl StoredGroup {
+    pub fn elect(&self) {
+        for (place, member) in self.members.iter().enumerate() {
+            member.send_modify(|seat| seat.leader = place == 0);
+        }
+    }
+}
+
+/// What the coordinator knows of one transactional id.
+#[derive(Default)]
+pub(super) struct Transactional {
+    /// Only the producer that was given this may go on.
+    pub epoch: u64,
+    pub open: Option<(u64, HashSet<TopicPartition>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Broker {
+    pub topics: BTreeMap<String, StoredTopic>,
+    pub groups: HashMap<String, StoredGroup>,
+    pub transactionals: HashMap<String, Transactional>,
+    /// Each waits for the next request that it applies to.
+    pub faults: VecDeque<Fault>,
+    issued: u64,
+}
+
+impl Broker {
+    pub fn fresh_number(&mut self) -> u64 {
+        self.issued += 1;
+        self.issued
+    }
+
+    pub fn create_topic(&mut self, spec: TopicSpec) {
+        self.topics.entry(spec.name).or_insert_with(|| StoredTopic {
+            // Random, so that state left on disk by another cluster is never taken for this one's.
+            id: uuid::Uuid::new_v4().as_u128(),
+            config: spec.config,
+            logs: (0..spec.partitions).map(|_| Log::default()).collect(),
+        });
+    }
+
+    pub fn log(&mut self, at: &TopicPartition) -> Result<&mut Log> {
+        let log = self
+            .topics
+            .get_mut(&*at.topic)
+            .and_then(|topic| topic.logs.get_mut(at.partition as usize));
+        log.ok_or_else(|| {
+            Error::new(ErrorKind::Unavailable, "there is no such partition").on_partition(at)
+        })
+    }
+
+    pub fn group(&mut self, name: &str) -> &mut StoredGroup {
+        self.groups.entry(name.to_owned()).or_default()
+    }
+
+    pub fn fresh_member_id(&mut self) -> String {
+        format!("member-{}", self.fresh_number())
+    }
+
+    pub fn evict_members(&mut self) {
+        let members: Vec<_> =
+            self.groups.values().flat_map(|group| group.members.clone()).collect();
+        for member in members {
+            let member_id = Some(self.fresh_member_id());
+            member.send_modify(|seat| seat.member_id = member_id);
+        }
+    }
+
+    /// Takes the oldest waiting fault among `kinds`.
+    pub fn take_fault(&mut self, kinds: &[Fault]) -> Option<Fault> {
+        let place = self.faults.iter().position(|fault| kinds.contains(fault))?;
+        self.faults.remove(place)
+    }
+
+    pub fn end_transaction(&mut self, id: &str, commit: bool) {
+        let open =
+            self.transactionals.get_mut(id).and_then(|transactional| transactional.open.take());
+        let Some((transaction, partitions)) = open else { return };
+        for partition in partitions {
+            if let Ok(log) = self.log(&partition) {
+                log.end_transaction(transaction, commit);
+            }
+        }
+    }
+
+    /// Aborts the id's transaction, shuts out its producer, and gives the new epoch.
+    pub fn fence(&mut self, id: &str) -> u64 {
+        self.end_transaction(id, false);
+        let transactional = self.transactionals.entry(id.to_owned()).or_default();
+        transactional.epoch += 1;
+        transactional.epoch
+    }
+}

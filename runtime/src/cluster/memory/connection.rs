@@ -1,0 +1,196 @@
+//! The cluster seam over the in-memory cluster.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::stream;
+use millbeck_core::{Error, ErrorKind, TopicPartition};
+use tokio::sync::watch;
+
+use super::MemoryCluster;
+use super::broker::StoredTopic;
+use super::producer::MemoryProducer;
+use crate::cluster::{
+    Cluster, CommittedOffset, Consumer, Feed, Group, Member, Producer, Purpose, Result, Seat,
+    TopicConfig, TopicInfo, TopicSpec,
+};
+use crate::config::Config;
+
+#[derive(Clone)]
+pub(crate) struct Connection {
+    pub(super) cluster: MemoryCluster,
+    pub(super) config: Arc<Config>,
+}
+
+impl Connection {
+    pub fn new(cluster: &MemoryCluster, config: &Arc<Config>) -> Self {
+        Self { cluster: cluster.clone(), config: config.clone() }
+    }
+
+    fn of_topics<T>(
+        &self,
+        names: Vec<String>,
+        read: impl Fn(&StoredTopic) -> T,
+    ) -> BTreeMap<String, T> {
+        self.cluster.inspect(|broker| {
+            names
+                .into_iter()
+                .filter_map(|name| broker.topics.get(&name).map(|topic| (name, read(topic))))
+                .collect()
+        })
+    }
+}
+
+#[async_trait]
+impl Cluster for Connection {
+    async fn topic_names(&self) -> Result<Vec<String>> {
+        Ok(self.cluster.inspect(|broker| broker.topics.keys().cloned().collect()))
+    }
+
+    async fn describe(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicInfo>> {
+        Ok(self.of_topics(topics, |topic| TopicInfo {
+            id: topic.id,
+            partitions: topic.logs.len() as u32,
+        }))
+    }
+
+    async fn topic_configs(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicConfig>> {
+        Ok(self.of_topics(topics, |topic| topic.config.clone()))
+    }
+
+    async fn create_topics(&self, topics: Vec<TopicSpec>) -> Result<()> {
+        self.cluster
+            .change(|broker| topics.into_iter().for_each(|topic| broker.create_topic(topic)));
+        Ok(())
+    }
+
+    async fn delete_records(&self, before: Vec<(TopicPartition, i64)>) -> Result<()> {
+        self.cluster.change(|broker| {
+            before
+                .iter()
+                .try_for_each(|(at, offset)| broker.log(at).map(|log| log.delete_before(*offset)))
+        })
+    }
+
+    async fn extent(&self, partition: &TopicPartition) -> Result<Range<i64>> {
+        self.cluster.inspect(|broker| broker.log(partition).map(|log| log.extent()))
+    }
+
+    // A transaction's offsets arrive with its commit here, so there is never one to wait for.
+    async fn committed(
+        &self,
+        partitions: Vec<TopicPartition>,
+    ) -> Result<Vec<Option<CommittedOffset>>> {
+        self.cluster.inspect(|broker| {
+            let offsets = &broker.group(self.config.application_id()).offsets;
+            Ok(partitions.iter().map(|at| offsets.get(at).cloned()).collect())
+        })
+    }
+
+    async fn group(&self) -> Result<Group> {
+        self.cluster.inspect(|broker| {
+            let seats = &broker.group(self.config.application_id()).members;
+            let members = seats.iter().filter_map(|seat| seat.borrow().member_id.clone()).collect();
+            Ok(Group { stable: !seats.is_empty(), members })
+        })
+    }
+
+    async fn consumer(&self, purpose: Purpose, _partitions: usize) -> Result<Arc<dyn Consumer>> {
+        let committed_only = purpose == Purpose::Restore || self.config.read_committed;
+        Ok(Arc::new(MemoryConsumer { cluster: self.cluster.clone(), committed_only }))
+    }
+
+    async fn join(&self, _topic: &str) -> Result<Arc<dyn Member>> {
+        let seat = self.cluster.change(|broker| {
+            let seat = watch::Sender::new(Seat {
+                member_id: Some(broker.fresh_member_id()),
+                ..Seat::default()
+            });
+            let group = broker.group(self.config.application_id());
+            group.members.push(seat.clone());
+            group.elect();
+            seat
+        });
+        Ok(Arc::new(MemoryMember { connection: self.clone(), seat }))
+    }
+}
+
+struct MemoryConsumer {
+    cluster: MemoryCluster,
+    committed_only: bool,
+}
+
+impl Consumer for MemoryConsumer {
+    fn read(&self, partition: TopicPartition, offset: i64) -> Feed {
+        let (cluster, committed_only) = (self.cluster.clone(), self.committed_only);
+        // The state is the next offset, and whether the reader knows that it has caught up.
+        let next = move |state: Option<(i64, bool)>| {
+            let (cluster, at) = (cluster.clone(), partition.clone());
+            async move {
+                let (offset, caught_up) = state?;
+                let mut changes = cluster.0.changes.subscribe();
+                let out_of_range = || {
+                    Error::new(ErrorKind::Unavailable, "an offset is out of range")
+                        .on_partition(&at)
+                };
+                loop {
+                    let fetched = cluster.inspect(|broker| {
+                        broker.log(&at).map(|log| log.fetch(offset, committed_only))
+                    });
+                    match fetched
+                        .and_then(|fetched| fetched.ok_or_else(|| out_of_range().at_offset(offset)))
+                    {
+                        Ok(fetched) if caught_up && fetched.next_offset == offset => {
+                            changes.changed().await.ok()?
+                        }
+                        Ok(fetched) => {
+                            let state = Some((fetched.next_offset, fetched.caught_up));
+                            return Some((Ok(fetched), state));
+                        }
+                        Err(error) => return Some((Err(error), None)),
+                    }
+                }
+            }
+        };
+        Box::pin(stream::unfold(Some((offset, false)), next))
+    }
+}
+
+struct MemoryMember {
+    connection: Connection,
+    seat: watch::Sender<Seat>,
+}
+
+impl MemoryMember {
+    fn quit(&self) {
+        self.connection.cluster.change(|broker| {
+            let group = broker.group(self.connection.config.application_id());
+            group.members.retain(|seat| !seat.same_channel(&self.seat));
+            group.elect();
+            self.seat.send_replace(Seat::default());
+        });
+    }
+}
+
+#[async_trait]
+impl Member for MemoryMember {
+    fn seat(&self) -> watch::Receiver<Seat> {
+        self.seat.subscribe()
+    }
+
+    async fn producer(&self, transactional_id: Option<String>) -> Result<Box<dyn Producer>> {
+        Ok(Box::new(MemoryProducer::new(self.connection.clone(), self.seat(), transactional_id)))
+    }
+
+    async fn leave(&self) {
+        self.quit();
+    }
+}
+
+impl Drop for MemoryMember {
+    fn drop(&mut self) {
+        self.quit();
+    }
+}

@@ -1,0 +1,95 @@
+//! One partition of the in-memory cluster.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use millbeck_core::{Batch, Headers, RawRecord, Timestamp};
+use millbeck_processor::task::Fetched;
+
+const FETCH_RECORDS: usize = 1000;
+
+struct Stored {
+    key: Option<Vec<u8>>,
+    value: Option<Vec<u8>>,
+    timestamp: Timestamp,
+    headers: Headers,
+    transaction: Option<u64>,
+    aborted: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Log {
+    start: i64,
+    /// `None` is a transaction's marker, which takes an offset and is never delivered.
+    entries: VecDeque<Option<Stored>>,
+    /// The first offset of each open transaction.
+    open: BTreeMap<u64, i64>,
+}
+
+impl Log {
+    pub fn extent(&self) -> Range<i64> {
+        self.start..self.start + self.entries.len() as i64
+    }
+
+    /// Gives the offset after the record's.
+    pub fn append(&mut self, record: RawRecord<'_>, transaction: Option<u64>) -> i64 {
+        let offset = self.extent().end;
+        if let Some(transaction) = transaction {
+            self.open.entry(transaction).or_insert(offset);
+        }
+        let RawRecord { key, value, timestamp, headers } = record;
+        let (key, value) = (key.map(<[u8]>::to_vec), value.map(<[u8]>::to_vec));
+        self.entries.push_back(Some(Stored {
+            key,
+            value,
+            timestamp,
+            headers,
+            transaction,
+            aborted: false,
+        }));
+        offset + 1
+    }
+
+    pub fn end_transaction(&mut self, transaction: u64, commit: bool) {
+        let Some(first) = self.open.remove(&transaction) else { return };
+        let since = self.entries.iter_mut().skip((first - self.start).max(0) as usize).flatten();
+        since
+            .filter(|stored| stored.transaction == Some(transaction))
+            .for_each(|stored| stored.aborted = !commit);
+        self.entries.push_back(None);
+    }
+
+    pub fn delete_before(&mut self, offset: i64) {
+        let count = (offset.min(self.extent().end) - self.start).max(0);
+        self.entries.drain(..count as usize);
+        self.start += count;
+    }
+
+    /// `None` if the offset is out of range.
+    pub fn fetch(&self, offset: i64, committed_only: bool) -> Option<Fetched> {
+        let extent = self.extent();
+        if offset < extent.start || offset > extent.end {
+            return None;
+        }
+        let stable = self.open.values().copied().min().filter(|_| committed_only);
+        let end = stable.unwrap_or(extent.end).max(offset);
+        let next_offset = end.min(offset + FETCH_RECORDS as i64);
+        let mut records = Batch::default();
+        for offset in offset..next_offset {
+            let entry = self.entries[(offset - self.start) as usize].as_ref();
+            if let Some(stored) = entry.filter(|stored| !(committed_only && stored.aborted)) {
+                let (key, value) = (stored.key.as_deref(), stored.value.as_deref());
+                records.push(
+                    RawRecord {
+                        key,
+                        value,
+                        timestamp: stored.timestamp,
+                        headers: stored.headers.clone(),
+                    },
+                    offset,
+                );
+            }
+        }
+        Some(Fetched { records, next_offset, caught_up: next_offset == end })
+    }
+}

@@ -1,0 +1,167 @@
+//! The one interface through which the runtime reaches Kafka, and its two implementations.
+
+#[cfg(test)]
+mod contract;
+pub(crate) mod kafka;
+pub(crate) mod memory;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use millbeck_core::{Batch, Error, ErrorKind, TopicPartition};
+use millbeck_processor::task::Fetched;
+use tokio::sync::watch;
+
+use crate::config::Config;
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+pub(crate) type TopicConfig = BTreeMap<String, String>;
+
+/// Whether starting over from the last commit can get past this error.
+pub(crate) fn is_transient(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Fenced)
+}
+
+pub(crate) fn evicted(member_id: &str) -> Error {
+    Error::new(
+        ErrorKind::Fenced,
+        format!("this instance is no longer the group's member {member_id}"),
+    )
+}
+
+pub(crate) async fn connect(config: &Arc<Config>) -> Result<Arc<dyn Cluster>> {
+    Ok(match &config.memory {
+        Some(cluster) => Arc::new(memory::Connection::new(cluster, config)),
+        None => Arc::new(kafka::Connection::open(config).await?),
+    })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TopicInfo {
+    /// A topic that is deleted and created again has a new one.
+    pub id: u128,
+    pub partitions: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct TopicSpec {
+    pub name: String,
+    pub partitions: u32,
+    pub config: TopicConfig,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct CommittedOffset {
+    pub offset: i64,
+    pub metadata: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Group {
+    /// During a rebalance, `members` may lack someone who is about to work.
+    pub stable: bool,
+    pub members: Vec<String>,
+}
+
+impl Group {
+    pub fn has(&self, member_id: &str) -> bool {
+        self.members.iter().any(|member| member == member_id)
+    }
+}
+
+/// What a consumer is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Source topics, at the configured isolation level.
+    Input,
+    /// Changelogs and the control topic, always read-committed.
+    Restore,
+}
+
+/// One application instance's connection to a cluster. Every call ends within a timeout.
+#[async_trait]
+pub(crate) trait Cluster: Send + Sync {
+    async fn topic_names(&self) -> Result<Vec<String>>;
+
+    /// Leaves out the topics that do not exist.
+    async fn describe(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicInfo>>;
+
+    async fn topic_configs(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicConfig>>;
+
+    /// A topic that exists already is no error.
+    async fn create_topics(&self, topics: Vec<TopicSpec>) -> Result<()>;
+
+    /// Deletes each partition's records before an offset.
+    async fn delete_records(&self, before: Vec<(TopicPartition, i64)>) -> Result<()>;
+
+    /// From a partition's first offset to its true end, open transactions included.
+    async fn extent(&self, partition: &TopicPartition) -> Result<Range<i64>>;
+
+    /// The group's offsets, in the order asked for. Waits for a transaction that holds any of them.
+    async fn committed(
+        &self,
+        partitions: Vec<TopicPartition>,
+    ) -> Result<Vec<Option<CommittedOffset>>>;
+
+    async fn group(&self) -> Result<Group>;
+
+    /// A consumer that shares its prefetch allowance among this many `partitions`.
+    async fn consumer(&self, purpose: Purpose, partitions: usize) -> Result<Arc<dyn Consumer>>;
+
+    /// Joins the group, subscribed to `topic` alone.
+    async fn join(&self, topic: &str) -> Result<Arc<dyn Member>>;
+}
+
+/// One partition's records. It fetches little more than is taken from it, and ends after an error.
+pub(crate) type Feed = BoxStream<'static, Result<Fetched>>;
+
+pub(crate) trait Consumer: Send + Sync {
+    /// Reads from `offset` until the feed is dropped. An offset out of range is an error.
+    fn read(&self, partition: TopicPartition, offset: i64) -> Feed;
+}
+
+/// An instance's place in the group, as far as the instance knows.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Seat {
+    /// Never used twice: an instance that is evicted comes back under another.
+    pub member_id: Option<String>,
+    /// Whether it is assigned the topic that the members subscribe to.
+    pub leader: bool,
+    /// Why it will never be a member again.
+    pub fault: Option<Error>,
+}
+
+#[async_trait]
+pub(crate) trait Member: Send + Sync {
+    fn seat(&self) -> watch::Receiver<Seat>;
+
+    /// With a transactional id, this first fences that id's previous producer and ends its transaction.
+    async fn producer(&self, transactional_id: Option<String>) -> Result<Box<dyn Producer>>;
+
+    async fn leave(&self);
+}
+
+/// After any error a producer is good only for `abort`.
+#[async_trait]
+pub(crate) trait Producer: Send {
+    /// Queues records that are tagged with their partitions, in a transaction if it has an id.
+    /// `track` asks `flush` to tell where the last of them ended up.
+    async fn send(&mut self, topic: Arc<str>, records: Batch<u32>, track: bool) -> Result<()>;
+
+    /// Waits until all is acknowledged, and gives one past the last tracked offset of each partition.
+    async fn flush(&mut self) -> Result<HashMap<TopicPartition, i64>>;
+
+    /// After a `flush`, commits offsets and any transaction, unless the instance is no longer
+    /// `member_id`. After an error, the commit may or may not have happened.
+    async fn commit(
+        &mut self,
+        offsets: Vec<(TopicPartition, CommittedOffset)>,
+        member_id: &str,
+    ) -> Result<()>;
+
+    /// Drops what is unsent and, as far as the broker allows, aborts the transaction.
+    async fn abort(&mut self);
+}

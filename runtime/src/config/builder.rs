@@ -1,0 +1,276 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use millbeck_core::{Error, ErrorKind, check_name};
+use millbeck_processor::ErrorPolicy;
+use millbeck_processor::task::TaskSettings;
+use millbeck_processor::topology::OffsetReset;
+
+use super::keys::{self, RAW_PREFIX, Rule, TOPIC_PREFIX};
+use super::values::{INT, Mistakes, Properties};
+use super::{Client, Config, Guarantee, clients, file};
+use crate::cluster::memory::MemoryCluster;
+
+const GUARANTEES: [(&str, Guarantee); 2] =
+    [("at_least_once", Guarantee::AtLeastOnce), ("exactly_once_v2", Guarantee::ExactlyOnce)];
+const RESETS: [(&str, OffsetReset); 3] = [
+    ("earliest", OffsetReset::Earliest),
+    ("latest", OffsetReset::Latest),
+    ("none", OffsetReset::Fail),
+];
+
+fn name_of<T: PartialEq>(value: T, names: &[(&'static str, T)]) -> &'static str {
+    names.iter().find(|(_, other)| *other == value).map_or("", |(name, _)| name)
+}
+
+/// Collects settings. A later one replaces an earlier one, and [`build`](Self::build) checks them all.
+///
+/// Each typed method sets the key that its documentation names. `docs/configuration.md` lists every key.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ConfigBuilder {
+    properties: Properties,
+    /// Apart from `properties`, because a path need not be text.
+    state_dir: Option<PathBuf>,
+    memory: Option<MemoryCluster>,
+    error_policy: ErrorPolicy,
+}
+
+impl ConfigBuilder {
+    /// Takes the settings in a Kafka Streams `.properties` file.
+    pub fn properties_file(self, path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(file::read(path.as_ref())?
+            .iter()
+            .fold(self, |builder, (key, value)| builder.set(key, value)))
+    }
+
+    /// Sets a key as a `.properties` file would.
+    pub fn set(mut self, key: &str, value: impl fmt::Display) -> Self {
+        let value = value.to_string().trim().to_owned();
+        if key == "state.dir" {
+            return self.state_dir(value);
+        }
+        self.properties.insert(key.to_owned(), value);
+        self
+    }
+
+    /// Passes a property straight to every librdkafka client, as `librdkafka.<key>` does. Those that
+    /// safety rests on are refused.
+    pub fn librdkafka(self, key: &str, value: impl fmt::Display) -> Self {
+        self.set(&format!("{RAW_PREFIX}{key}"), value)
+    }
+
+    /// `bootstrap.servers`: `host:port` pairs, separated by commas.
+    pub fn bootstrap_servers(self, servers: &str) -> Self {
+        self.set("bootstrap.servers", servers)
+    }
+
+    /// Runs on an in-memory cluster rather than on Kafka. Unless `state.dir` is set, the state goes
+    /// to a temporary directory that is deleted on close.
+    pub fn memory_cluster(self, cluster: &MemoryCluster) -> Self {
+        Self { memory: Some(cluster.clone()), ..self }
+    }
+
+    /// `processing.guarantee`.
+    pub fn guarantee(self, guarantee: Guarantee) -> Self {
+        self.set("processing.guarantee", name_of(guarantee, &GUARANTEES))
+    }
+
+    /// `commit.interval.ms`. The default is 30 s at least once, and 100 ms exactly once.
+    pub fn commit_interval(self, interval: Duration) -> Self {
+        self.set("commit.interval.ms", interval.as_millis())
+    }
+
+    /// `state.dir`. Each instance needs its own.
+    pub fn state_dir(self, path: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(path.into()), ..self }
+    }
+
+    /// `replication.factor` of internal topics. The default is the broker's.
+    pub fn replication_factor(self, replicas: u16) -> Self {
+        self.set("replication.factor", replicas)
+    }
+
+    /// `session.timeout.ms`: how long a silent instance keeps its tasks. The default is 10 s.
+    pub fn session_timeout(self, timeout: Duration) -> Self {
+        self.set("session.timeout.ms", timeout.as_millis())
+    }
+
+    /// `transaction.timeout.ms`. The default is 10 s.
+    pub fn transaction_timeout(self, timeout: Duration) -> Self {
+        self.set("transaction.timeout.ms", timeout.as_millis())
+    }
+
+    /// `max.task.idle.ms`: how long a task with input waits for another of its partitions that has
+    /// none. It always waits for records that are on the broker, unless this is `None`. The default is 0.
+    pub fn max_task_idle(self, idle: Option<Duration>) -> Self {
+        self.set("max.task.idle.ms", idle.map_or("-1".into(), |idle| idle.as_millis().to_string()))
+    }
+
+    /// `auto.offset.reset`, for sources that do not set their own.
+    pub fn offset_reset(self, reset: OffsetReset) -> Self {
+        self.set("auto.offset.reset", name_of(reset, &RESETS))
+    }
+
+    /// `false` turns every record cache off, as `statestore.cache.max.bytes=0` does.
+    pub fn record_cache(self, enabled: bool) -> Self {
+        self.set("statestore.cache.max.bytes", u8::from(enabled))
+    }
+
+    /// `checkpoint.max.replay.records`: the most changelog records that a task replays into its file
+    /// after a crash. The default is a million.
+    pub fn max_replay_records(self, records: usize) -> Self {
+        self.set("checkpoint.max.replay.records", records)
+    }
+
+    /// What to do about bad records. The default is to stop.
+    pub fn error_policy(self, error_policy: ErrorPolicy) -> Self {
+        Self { error_policy, ..self }
+    }
+
+    /// Checks the settings. The error lists every mistake, and for an unknown key the nearest real one.
+    pub fn build(self) -> Result<Config, Error> {
+        let mut mistakes = Mistakes::default();
+        let mut ignored = Vec::new();
+        for (key, value) in &self.properties {
+            match keys::check(key, value) {
+                Ok(Rule::Ignored) => ignored.push(key.clone()),
+                Ok(_) => {}
+                Err(mistake) => mistakes.add(mistake),
+            }
+        }
+        let config = self.read(&mut mistakes);
+        check_together(&config, &mut mistakes);
+        if !mistakes.0.is_empty() {
+            return Err(Error::new(
+                ErrorKind::Config,
+                format!("the configuration is wrong: {}", mistakes.0.join("; ")),
+            ));
+        }
+        if !ignored.is_empty() {
+            tracing::info!("these settings have no effect in Millbeck: {}", ignored.join(", "));
+        }
+        Ok(config)
+    }
+
+    fn read(self, read: &mut Mistakes) -> Config {
+        let all = &self.properties;
+        let selected = Client::ALL.map(|client| client.select(all));
+        let (consumer, producer) =
+            (&selected[Client::MainConsumer as usize], &selected[Client::Producer as usize]);
+
+        let mut task = TaskSettings::new(all.get("application.id").map_or("", String::as_str));
+        task.error_policy = self.error_policy;
+        task.max_record_bytes =
+            read.size(producer, "max.request.size", 1000..=1_000_000_000, task.max_record_bytes);
+        if let Some(idle) = read.number(all, "max.task.idle.ms", -1..=i64::MAX) {
+            task.max_idle = u64::try_from(idle).ok().map(Duration::from_millis);
+        }
+        let cache_keys = ["statestore.cache.max.bytes", "cache.max.bytes.buffering"];
+        task.record_cache =
+            cache_keys.iter().find_map(|key| read.number(all, key, 0..=i64::MAX)) != Some(0);
+
+        let guarantee = read.choice(all, "processing.guarantee", &GUARANTEES).unwrap_or_default();
+        let exactly_once = guarantee == Guarantee::ExactlyOnce;
+        let isolation = [("read_committed", true), ("read_uncommitted", false)];
+        let session_timeout = read.millis(consumer, "session.timeout.ms", 1, 10_000);
+        let heartbeat = (session_timeout.as_millis() as u64 / 3).clamp(1, 500);
+        let kafka_dir =
+            || self.memory.is_none().then(|| std::env::temp_dir().join("kafka-streams"));
+        let topic_config = all.iter().filter_map(|(key, value)| {
+            Some((key.strip_prefix(TOPIC_PREFIX)?.to_owned(), value.clone()))
+        });
+        Config {
+            task,
+            guarantee,
+            read_committed: read
+                .choice(consumer, "isolation.level", &isolation)
+                .unwrap_or(exactly_once),
+            offset_reset: read.choice(consumer, "auto.offset.reset", &RESETS).unwrap_or_default(),
+            state_dir: self.state_dir.or_else(kafka_dir),
+            replication_factor: read
+                .number(all, "replication.factor", -1..=i16::MAX.into())
+                .map_or(-1, |n| n as i32),
+            topic_config: topic_config.collect(),
+            group_instance_id: consumer.get("group.instance.id").cloned(),
+            uncommitted_max_bytes: read.size(
+                all,
+                "statestore.uncommitted.max.bytes",
+                1..=INT << 8,
+                64 << 20,
+            ),
+            max_replay_records: read.size(
+                all,
+                "checkpoint.max.replay.records",
+                1..=i64::MAX,
+                1_000_000,
+            ),
+            commit_interval: read.millis(
+                all,
+                "commit.interval.ms",
+                0,
+                if exactly_once { 100 } else { 30_000 },
+            ),
+            checkpoint_interval: read.millis(all, "checkpoint.interval.ms", 0, 60_000),
+            purge_interval: read.millis(all, "repartition.purge.interval.ms", 0, 30_000),
+            topic_check_interval: read.millis(all, "topics.check.interval.ms", 1, 10_000),
+            heartbeat_interval: read.millis(consumer, "heartbeat.interval.ms", 1, heartbeat),
+            session_timeout,
+            transaction_timeout: read.millis(producer, "transaction.timeout.ms", 1000, 10_000),
+            delivery_timeout: read.millis(producer, "delivery.timeout.ms", 1000, 120_000),
+            start_timeout: read.millis(all, "start.timeout.ms", 1, 15_000),
+            close_timeout: read.millis(all, "close.timeout.ms", 1, 30_000),
+            clients: selected.each_ref().map(|java| clients::translate(java, read)),
+            memory: self.memory,
+        }
+    }
+}
+
+fn check_together(config: &Config, mistakes: &mut Mistakes) {
+    let exactly_once = config.guarantee == Guarantee::ExactlyOnce;
+    let rules = [
+        (config.application_id().is_empty(), "application.id is missing"),
+        (
+            config.memory.is_none() && config.bootstrap_servers().is_empty(),
+            "bootstrap.servers is missing",
+        ),
+        (
+            config.state_dir.as_ref().is_some_and(|dir| dir.as_os_str().is_empty()),
+            "state.dir is empty",
+        ),
+        (
+            config.replication_factor == 0,
+            "replication.factor must be 1 or more, or -1 for the broker's default",
+        ),
+        (
+            config.heartbeat_interval >= config.session_timeout,
+            "heartbeat.interval.ms must be less than session.timeout.ms",
+        ),
+        (
+            exactly_once && !config.read_committed,
+            "exactly_once_v2 needs isolation.level=read_committed",
+        ),
+        (
+            exactly_once && config.commit_interval >= config.transaction_timeout,
+            "commit.interval.ms must be less than transaction.timeout.ms, or every transaction would time out",
+        ),
+    ];
+    rules
+        .iter()
+        .filter(|(broken, _)| *broken)
+        .for_each(|(_, rule)| mistakes.add((*rule).to_owned()));
+    if let (false, Err(mistake)) =
+        (config.application_id().is_empty(), check_name("application.id", config.application_id()))
+    {
+        mistakes.add(mistake);
+    }
+}
+
+impl fmt::Debug for ConfigBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConfigBuilder")
+            .field("keys", &self.properties.keys())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,115 @@
+//! An application's settings, from code or from a Kafka Streams `.properties` file.
+
+mod builder;
+mod clients;
+mod file;
+mod keys;
+mod security;
+mod values;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use millbeck_processor::task::TaskSettings;
+use millbeck_processor::topology::OffsetReset;
+
+pub use self::builder::ConfigBuilder;
+pub(crate) use self::clients::Client;
+use crate::cluster::memory::MemoryCluster;
+
+/// What a crash can do to results.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Guarantee {
+    /// No record is lost, but after a failure some are processed again. The default, as in Java.
+    #[default]
+    AtLeastOnce,
+    /// Output, changelogs and offsets commit in one transaction. Readers of the output must use
+    /// `isolation.level=read_committed`.
+    ExactlyOnce,
+}
+
+/// Checked settings, ready for [`Application::start`](crate::Application::start).
+#[derive(Clone)]
+pub struct Config {
+    pub(crate) task: TaskSettings,
+    pub(crate) memory: Option<MemoryCluster>,
+    pub(crate) guarantee: Guarantee,
+    pub(crate) read_committed: bool,
+    pub(crate) offset_reset: OffsetReset,
+    /// `None` asks for a temporary directory.
+    pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) replication_factor: i32,
+    pub(crate) topic_config: BTreeMap<String, String>,
+    pub(crate) group_instance_id: Option<String>,
+    pub(crate) uncommitted_max_bytes: usize,
+    pub(crate) max_replay_records: usize,
+    pub(crate) commit_interval: Duration,
+    pub(crate) checkpoint_interval: Duration,
+    pub(crate) purge_interval: Duration,
+    pub(crate) topic_check_interval: Duration,
+    pub(crate) heartbeat_interval: Duration,
+    pub(crate) session_timeout: Duration,
+    pub(crate) transaction_timeout: Duration,
+    pub(crate) delivery_timeout: Duration,
+    pub(crate) start_timeout: Duration,
+    pub(crate) close_timeout: Duration,
+    /// By `Client`, under librdkafka's names.
+    clients: [BTreeMap<String, String>; 4],
+}
+
+impl Config {
+    /// Starts the settings of the application with this `application.id`, which names its consumer
+    /// group and prefixes its internal topics.
+    pub fn builder(application_id: &str) -> ConfigBuilder {
+        ConfigBuilder::default().set("application.id", application_id)
+    }
+
+    /// The `application.id`.
+    pub fn application_id(&self) -> &str {
+        &self.task.application_id
+    }
+
+    /// The `processing.guarantee`.
+    pub fn guarantee(&self) -> Guarantee {
+        self.guarantee
+    }
+
+    pub(crate) fn client_properties(&self, client: Client) -> &BTreeMap<String, String> {
+        &self.clients[client as usize]
+    }
+
+    pub(crate) fn bootstrap_servers(&self) -> &str {
+        self.client_properties(Client::Admin).get("bootstrap.servers").map_or("", String::as_str)
+    }
+
+    /// The bound on one question to the broker. Whoever asks decides whether to ask again.
+    pub(crate) fn request_timeout(&self) -> Duration {
+        self.start_timeout.min(Duration::from_secs(5))
+    }
+}
+
+// Client properties hold secrets, so only their keys are shown.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let client_keys: Vec<Vec<&String>> =
+            self.clients.iter().map(|client| client.keys().collect()).collect();
+        f.debug_struct("Config")
+            .field("task", &self.task)
+            .field("bootstrap_servers", &self.bootstrap_servers())
+            .field("guarantee", &self.guarantee)
+            .field("commit_interval", &self.commit_interval)
+            .field("state_dir", &self.state_dir)
+            .field("replication_factor", &self.replication_factor)
+            .field("session_timeout", &self.session_timeout)
+            .field("transaction_timeout", &self.transaction_timeout)
+            .field("topic_config", &self.topic_config)
+            .field("client_keys", &client_keys)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests;

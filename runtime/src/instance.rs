@@ -1,0 +1,56 @@
+//! What all parts of one running application share.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use millbeck_processor::topology::Topology;
+use tokio::sync::{Notify, watch};
+
+use crate::checkpoint::Disk;
+use crate::cluster::Cluster;
+use crate::config::Config;
+use crate::layout::Layout;
+use crate::query::Registry;
+
+/// What an application has done since it started. Work that is rolled back and done again counts twice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Records processed, those of repartition topics included.
+    pub processed: u64,
+    /// Errors skipped by policy, and records passed over for their timestamps.
+    pub skipped: u64,
+    /// Changelog records replayed into stores.
+    pub restored: u64,
+    /// Stores whose local data was of no use, and that were read from their changelogs afresh.
+    pub rebuilt_stores: u64,
+    /// Times that an input's committed offset was out of range, and `auto.offset.reset` moved it.
+    pub offset_resets: u64,
+    /// Commits that the broker accepted.
+    pub commits: u64,
+    /// Times that a fault sent the tasks back to their last commit.
+    pub rollbacks: u64,
+    /// Checkpoints written to disk.
+    pub checkpoints: u64,
+}
+
+pub(crate) struct Instance {
+    pub topology: Topology,
+    pub config: Arc<Config>,
+    pub cluster: Arc<dyn Cluster>,
+    pub disk: Disk,
+    pub registry: Registry,
+    pub layout: watch::Sender<Arc<Layout>>,
+    /// Asks the writer for a commit, from outside the tasks.
+    pub commit_wanted: Notify,
+    pub stats: Mutex<Stats>,
+}
+
+impl Instance {
+    pub fn count<T>(&self, update: impl FnOnce(&mut Stats) -> T) -> T {
+        update(&mut self.stats.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn layout(&self) -> Arc<Layout> {
+        self.layout.borrow().clone()
+    }
+}

@@ -1,0 +1,283 @@
+//! The application's topics on the cluster: created, validated, watched and purged.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
+use millbeck_processor::topology::{Subscription, Topology};
+use tokio::time::sleep;
+
+use crate::cluster::{Cluster, Result, TopicConfig, TopicInfo, is_transient};
+use crate::config::Config;
+use crate::instance::Instance;
+use crate::layout::{Counts, InternalTopic, Layout, control_topic, internal_names, named_topics};
+
+/// One broker may learn of a topic a moment after another, so a topic is missing only if it stays so.
+const SECOND_LOOK: Duration = Duration::from_millis(500);
+const RESET_ADVICE: &str = "State is spread by partition count. Go back to the old count, or delete the internal topics and \
+                            the state directory and process the input again";
+
+type Found = BTreeMap<String, TopicInfo>;
+
+/// The topics as they were found, and the layout that follows from them.
+pub(crate) struct Topics {
+    pub layout: Arc<Layout>,
+    found: Found,
+    /// The settings of the internal topics, as the broker has them.
+    configs: BTreeMap<String, TopicConfig>,
+}
+
+impl Topics {
+    /// Checks the user's topics, and creates or validates ours. With a `previous` look to go by, a
+    /// topic that has been deleted since is an error, and is not quietly created again.
+    pub async fn prepare(
+        cluster: &dyn Cluster,
+        topology: &Topology,
+        config: &Config,
+        previous: Option<&Self>,
+    ) -> Result<Self> {
+        let mut found = survey(cluster, topology, config, previous).await?;
+        if let Some(previous) = previous {
+            if found == previous.found {
+                return Ok(Self {
+                    layout: previous.layout.clone(),
+                    found,
+                    configs: previous.configs.clone(),
+                });
+            }
+            previous.check_successor(&found, topology, config)?;
+        }
+        let layout = Layout::plan(topology, config, &external_counts(&found, topology, config)?)?;
+        let specs = layout.internal.iter().map(|topic| &topic.spec);
+        let missing: Vec<_> =
+            specs.clone().filter(|spec| !found.contains_key(&spec.name)).cloned().collect();
+        // Before anything is created, so that a refusal leaves no topic behind with a wrong count.
+        layout.internal.iter().try_for_each(|topic| check_partitions(topic, &found))?;
+        if !missing.is_empty() {
+            let names: Vec<String> = missing.iter().map(|spec| spec.name.clone()).collect();
+            tracing::info!("creating the internal topics {}", names.join(", "));
+            cluster.create_topics(missing).await?;
+            found.extend(cluster.describe(names).await?);
+            if let Some(spec) = specs.clone().find(|spec| !found.contains_key(&spec.name)) {
+                return Err(Error::new(ErrorKind::Unavailable, "a new topic is not visible yet")
+                    .on_topic(&spec.name));
+            }
+            layout.internal.iter().try_for_each(|topic| check_partitions(topic, &found))?;
+        }
+        let configs = cluster.topic_configs(specs.map(|spec| spec.name.clone()).collect()).await?;
+        layout.internal.iter().try_for_each(|topic| check_settings(topic, &configs))?;
+        Ok(Self { layout: Arc::new(layout), found, configs })
+    }
+
+    pub fn info(&self, topic: &str) -> Option<TopicInfo> {
+        self.found.get(topic).copied()
+    }
+
+    /// How long an internal topic keeps its tombstones.
+    pub fn tombstone_retention(&self, topic: &str) -> Duration {
+        let set = self
+            .configs
+            .get(topic)
+            .and_then(|config| config.get("delete.retention.ms")?.parse().ok());
+        Duration::from_millis(set.unwrap_or(86_400_000))
+    }
+
+    /// Ends when the topics are no longer as they were found.
+    pub async fn changed(&self, instance: &Instance) -> Result<()> {
+        loop {
+            sleep(instance.config.topic_check_interval).await;
+            match survey(&*instance.cluster, &instance.topology, &instance.config, Some(self)).await
+            {
+                Ok(found) if found != self.found => return Ok(()),
+                Err(error) if !is_transient(&error) => return Err(error),
+                _ => {}
+            }
+        }
+    }
+
+    /// Refuses the changes that would lose or misplace data.
+    fn check_successor(&self, now: &Found, topology: &Topology, config: &Config) -> Result<()> {
+        let (named, internal) = (named_topics(topology), internal_names(topology, config));
+        for (name, before) in self.found.iter().filter(|(name, _)| **name != control_topic(config))
+        {
+            let what = match now.get(name) {
+                Some(info) if info.id == before.id => continue,
+                Some(_) => "a topic was deleted and created again while the application ran",
+                None if named.contains(name) || internal.contains(name) => {
+                    "a topic was deleted while the application ran"
+                }
+                None => continue,
+            };
+            let advice = "What it held is gone. Restart the application to go on without that";
+            return Err(Error::new(ErrorKind::Topic, what).on_topic(name).advise(advice));
+        }
+        let subs = topology.sub_topologies().iter().zip(&self.layout.inputs);
+        for input in subs.filter(|(sub, _)| !sub.stores.is_empty()).flat_map(|(_, inputs)| inputs) {
+            if let Some(info) =
+                now.get(&input.name).filter(|info| info.partitions != input.partitions)
+            {
+                let message = format!(
+                    "the input of a store went from {} to {} partitions",
+                    input.partitions, info.partitions
+                );
+                return Err(Error::new(ErrorKind::Topic, message)
+                    .on_topic(&input.name)
+                    .advise(RESET_ADVICE));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Describes every topic that concerns the application.
+async fn survey(
+    cluster: &dyn Cluster,
+    topology: &Topology,
+    config: &Config,
+    previous: Option<&Topics>,
+) -> Result<Found> {
+    let mut names = named_topics(topology);
+    let mut expected = names.clone();
+    expected.extend(previous.iter().flat_map(|previous| previous.found.keys().cloned()));
+    names.extend(internal_names(topology, config).into_iter().chain(expected.iter().cloned()));
+    let sources = topology.sub_topologies().iter().flat_map(|sub| &sub.sources);
+    let patterns: Vec<_> = sources
+        .filter(|source| matches!(source.subscription, Subscription::Pattern { .. }))
+        .collect();
+    if !patterns.is_empty() {
+        let matches = |name: &String| {
+            patterns.iter().any(|source| source.reads(name, config.application_id()))
+        };
+        names.extend(
+            cluster
+                .topic_names()
+                .await?
+                .into_iter()
+                .filter(|name| !name.starts_with("__") && matches(name)),
+        );
+    }
+    describe_expecting(cluster, Vec::from_iter(names), &expected).await
+}
+
+async fn describe_expecting(
+    cluster: &dyn Cluster,
+    names: Vec<String>,
+    expected: &BTreeSet<String>,
+) -> Result<Found> {
+    let found = cluster.describe(names.clone()).await?;
+    if expected.iter().all(|name| found.contains_key(name)) {
+        return Ok(found);
+    }
+    sleep(SECOND_LOOK).await;
+    cluster.describe(names).await
+}
+
+fn external_counts(found: &Found, topology: &Topology, config: &Config) -> Result<Counts> {
+    let (named, internal) = (named_topics(topology), internal_names(topology, config));
+    if let Some(name) = internal.iter().find(|name| named.contains(*name)) {
+        let error = Error::new(
+            ErrorKind::Topology,
+            "a source or sink names one of the application's internal topics",
+        );
+        return Err(error.on_topic(name).advise("Use another topic"));
+    }
+    let missing: Vec<&String> = named.iter().filter(|name| !found.contains_key(*name)).collect();
+    if let Some(first) = missing.first() {
+        let error = Error::new(
+            ErrorKind::Topic,
+            format!("the topology needs topics that do not exist: {missing:?}"),
+        );
+        return Err(error.on_topic(first).advise("Create them first"));
+    }
+    let external = found.iter().filter(|(name, _)| !internal.contains(name));
+    Ok(external.map(|(name, info)| (name.clone(), info.partitions)).collect())
+}
+
+fn check_partitions(InternalTopic { spec, follows }: &InternalTopic, found: &Found) -> Result<()> {
+    match found.get(&spec.name).filter(|info| info.partitions != spec.partitions) {
+        Some(info) => {
+            let message = format!(
+                "an internal topic has {} partitions and needs {}: {follows}",
+                info.partitions, spec.partitions
+            );
+            Err(Error::new(ErrorKind::Topic, message).on_topic(&spec.name).advise(RESET_ADVICE))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Only the settings that lose records or change results are held against an existing topic.
+fn check_settings(
+    InternalTopic { spec, .. }: &InternalTopic,
+    configs: &BTreeMap<String, TopicConfig>,
+) -> Result<()> {
+    let words =
+        |value: &str| value.split(',').map(|word| word.trim().to_owned()).collect::<BTreeSet<_>>();
+    for key in ["cleanup.policy", "message.timestamp.type"] {
+        let actual = configs.get(&spec.name).and_then(|config| config.get(key));
+        if let (Some(wanted), Some(actual)) = (spec.config.get(key), actual)
+            && !words(actual).is_subset(&words(wanted))
+        {
+            let error = Error::new(
+                ErrorKind::Topic,
+                format!("an internal topic has {key}={actual} and needs {wanted}"),
+            );
+            return Err(error.on_topic(&spec.name).advise(
+                "Alter the topic, or ask for that value in the store's or the `topic.` settings",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Keeps deleting the repartition records that `tasks` have committed.
+pub(crate) async fn purge(instance: &Instance, tasks: &BTreeSet<TaskId>) -> Infallible {
+    let layout = instance.layout();
+    let inputs = tasks.iter().flat_map(|&task| layout.inputs_of(task));
+    let partitions: Vec<TopicPartition> =
+        inputs.filter(|(topic, _)| topic.repartition).map(|(_, at)| at).collect();
+    if partitions.is_empty() {
+        return std::future::pending().await;
+    }
+    let mut purged = Vec::new();
+    loop {
+        sleep(instance.config.purge_interval.max(Duration::from_millis(100))).await;
+        let attempt = async {
+            let committed = instance.cluster.committed(partitions.clone()).await?;
+            let before: Vec<_> = partitions
+                .iter()
+                .zip(committed)
+                .filter_map(|(at, done)| Some((at.clone(), done?.offset)))
+                .collect();
+            if before != purged {
+                instance.cluster.delete_records(before.clone()).await?;
+                purged = before;
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = attempt.await {
+            tracing::warn!("the repartition topics were not purged this time: {error}");
+        }
+    }
+}
+
+/// The partition count of a topic that a sink writes to.
+pub(crate) async fn sink_partitions(instance: &Instance, topic: &str) -> Result<u32> {
+    // An internal topic's count is the layout's, whatever has been done to the topic since.
+    if let Some(internal) =
+        instance.layout().internal.iter().find(|internal| internal.spec.name == topic)
+    {
+        return Ok(internal.spec.partitions);
+    }
+    let found =
+        describe_expecting(&*instance.cluster, vec![topic.to_owned()], &[topic.to_owned()].into())
+            .await?;
+    let missing = || {
+        Error::new(ErrorKind::Topic, "a sink's topic does not exist")
+            .on_topic(topic)
+            .advise("Create it, and restart")
+    };
+    found.get(topic).map(|info| info.partitions).ok_or_else(missing)
+}

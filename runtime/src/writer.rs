@@ -1,0 +1,280 @@
+//! The one actor that owns the producer, and the commit protocol.
+//!
+//! At each commit it sends every task a barrier. A task seals its epoch, hands over its changed keys
+//! and offsets, and goes straight on, holding back its new output until it hears of the commit.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millbeck_core::{Batch, Error, TaskId, TopicPartition};
+use millbeck_processor::task::{Epoch, Position, TopicOutput};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until};
+
+use crate::cluster::{Producer, Result, evicted};
+use crate::config::Guarantee;
+use crate::instance::Instance;
+use crate::offsets;
+use crate::round::{Order, ordered};
+
+/// The broker expires the offsets of topics that a group does not subscribe to, so those of an idle
+/// task are committed again this often.
+const RECOMMIT_INTERVAL: Duration = Duration::from_secs(600);
+/// How long a sink topic's partition count is trusted.
+const COUNT_LIFETIME: Duration = Duration::from_secs(60);
+
+pub(crate) enum ToWriter {
+    /// A task is restored, and takes part in commits from now on.
+    Attach(TaskId, mpsc::UnboundedSender<ToTask>),
+    Output(TaskId, Vec<TopicOutput>),
+    CommitWanted,
+    Sealed(TaskId, Epoch),
+}
+
+/// A task has at most one of each waiting, since the next `Committed` needs its answer to the barrier.
+pub(crate) enum ToTask {
+    /// After the `last` one, the task processes nothing more.
+    Barrier { last: bool },
+    /// The sealed epoch is permanent. If the broker was asked, these are the changelogs' new ends.
+    Committed(Option<Arc<HashMap<TopicPartition, i64>>>),
+}
+
+struct Link {
+    commands: mpsc::UnboundedSender<ToTask>,
+    /// Whether the task has written anything since its last commit.
+    wrote: bool,
+    sealed: Option<Epoch>,
+    /// The positions last committed, and when.
+    committed: Option<(Vec<(TopicPartition, Position)>, Instant)>,
+}
+
+pub(crate) struct Writer {
+    instance: Arc<Instance>,
+    producer: Box<dyn Producer>,
+    member_id: String,
+    inbox: mpsc::Receiver<ToWriter>,
+    links: HashMap<TaskId, Link>,
+    partition_counts: HashMap<Arc<str>, (u32, Instant)>,
+    batches_sent: u32,
+}
+
+impl Writer {
+    pub fn new(
+        instance: Arc<Instance>,
+        producer: Box<dyn Producer>,
+        member_id: String,
+        inbox: mpsc::Receiver<ToWriter>,
+    ) -> Self {
+        Self {
+            instance,
+            producer,
+            member_id,
+            inbox,
+            links: HashMap::new(),
+            partition_counts: HashMap::new(),
+            batches_sent: 0,
+        }
+    }
+
+    /// Writes and commits until it is ordered to stop, or fails. Either way the tasks stop with it.
+    pub async fn run(mut self, orders: watch::Receiver<Order>) -> Result<()> {
+        let outcome = tokio::select! {
+            biased;
+            _ = ordered(orders.clone(), Order::Abandon) => Ok(false),
+            outcome = self.commit_repeatedly(orders) => outcome,
+        };
+        self.links.clear();
+        self.inbox.close();
+        while self.inbox.try_recv().is_ok() {}
+        if !matches!(outcome, Ok(true)) {
+            self.producer.abort().await;
+        }
+        outcome.map(drop)
+    }
+
+    /// Tells whether it ended with a last commit.
+    async fn commit_repeatedly(&mut self, orders: watch::Receiver<Order>) -> Result<bool> {
+        let interval = self.instance.config.commit_interval.max(Duration::from_millis(1));
+        let mut due = Instant::now() + interval;
+        loop {
+            self.write_until(due, orders.clone()).await?;
+            due = Instant::now() + interval;
+            let last = *orders.borrow() >= Order::Finish;
+            if !self.gather_epochs(last, orders.clone()).await? {
+                return Ok(false);
+            }
+            self.commit().await?;
+            if last {
+                return Ok(true);
+            }
+        }
+    }
+
+    async fn write_until(&mut self, due: Instant, orders: watch::Receiver<Order>) -> Result<()> {
+        let instance = self.instance.clone();
+        let mut reason_to_commit = std::pin::pin!(async {
+            tokio::select! {
+                () = sleep_until(due) => {}
+                () = instance.commit_wanted.notified() => {}
+                _ = ordered(orders, Order::Finish) => {}
+            }
+        });
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut reason_to_commit => return Ok(()),
+                Some(message) = self.inbox.recv() => match message {
+                    ToWriter::CommitWanted => return Ok(()),
+                    message => self.receive(message).await?,
+                },
+            }
+        }
+    }
+
+    /// Sends the barrier, and tells whether every task answered it before an order to abort.
+    async fn gather_epochs(&mut self, last: bool, orders: watch::Receiver<Order>) -> Result<bool> {
+        // A task that has failed does not answer. The order to abort follows its failure.
+        self.links.values().for_each(|link| drop(link.commands.send(ToTask::Barrier { last })));
+        let mut awaited = self.links.len();
+        let mut aborted = std::pin::pin!(ordered(orders.clone(), Order::Abort));
+        while awaited > 0 {
+            let message = tokio::select! {
+                biased;
+                _ = &mut aborted => return Ok(false),
+                Some(message) = self.inbox.recv() => message,
+            };
+            match &message {
+                ToWriter::Attach(_, commands) => {
+                    let _ = commands.send(ToTask::Barrier { last });
+                    awaited += 1;
+                }
+                ToWriter::Sealed(..) => awaited -= 1,
+                ToWriter::Output(..) | ToWriter::CommitWanted => {}
+            }
+            self.receive(message).await?;
+        }
+        Ok(*orders.borrow() < Order::Abort)
+    }
+
+    async fn receive(&mut self, message: ToWriter) -> Result<()> {
+        let (task, output, sealed) = match message {
+            ToWriter::Attach(task, commands) => {
+                self.links
+                    .insert(task, Link { commands, wrote: false, sealed: None, committed: None });
+                return Ok(());
+            }
+            ToWriter::CommitWanted => return Ok(()),
+            ToWriter::Output(task, output) => (task, output, None),
+            ToWriter::Sealed(task, mut epoch) => {
+                (task, std::mem::take(&mut epoch.output), Some(epoch))
+            }
+        };
+        if let Some(link) = self.links.get_mut(&task) {
+            link.wrote |= !output.is_empty()
+                || sealed.as_ref().is_some_and(|epoch| !epoch.changelogs.is_empty());
+            link.sealed = sealed;
+        }
+        for output in output {
+            let topic = output.topic.clone();
+            let partitions =
+                self.partition_count(&topic).await.map_err(|error| error.in_task(task))?;
+            self.batches_sent = self.batches_sent.wrapping_add(1);
+            self.producer
+                .send(topic, output.partition(partitions, self.batches_sent)?, false)
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn partition_count(&mut self, topic: &Arc<str>) -> Result<u32> {
+        if let Some(&(count, _)) =
+            self.partition_counts.get(topic).filter(|(_, asked)| asked.elapsed() < COUNT_LIFETIME)
+        {
+            return Ok(count);
+        }
+        self.partition_counts.retain(|_, (_, asked)| asked.elapsed() < COUNT_LIFETIME);
+        let count = crate::topics::sink_partitions(&self.instance, topic).await?;
+        self.partition_counts.insert(topic.clone(), (count, Instant::now()));
+        Ok(count)
+    }
+
+    /// Commits the sealed epochs. A task that contributes anything commits all its offsets, moved or
+    /// not, because it is the offsets that the broker fences.
+    async fn commit(&mut self) -> Result<()> {
+        let (mut changelogs, mut offsets, mut contributors) = (Vec::new(), Vec::new(), Vec::new());
+        for link in self.links.values_mut() {
+            let Some(epoch) = link.sealed.take() else { continue };
+            let unmoved = |(positions, at): &(_, Instant)| {
+                *positions == epoch.positions && at.elapsed() < RECOMMIT_INTERVAL
+            };
+            if !std::mem::take(&mut link.wrote) && link.committed.as_ref().is_some_and(unmoved) {
+                let _ = link.commands.send(ToTask::Committed(None));
+                continue;
+            }
+            changelogs.extend(epoch.changelogs);
+            offsets.extend(
+                epoch
+                    .positions
+                    .iter()
+                    .map(|(at, position)| (at.clone(), offsets::encode(*position))),
+            );
+            link.committed = Some((epoch.positions, Instant::now()));
+            contributors.push(link.commands.clone());
+        }
+        if contributors.is_empty() {
+            return Ok(());
+        }
+        let ends = Arc::new(match self.instance.config.guarantee {
+            Guarantee::ExactlyOnce => self.log(changelogs).await?,
+            Guarantee::AtLeastOnce => self.log_in_safe_order(changelogs).await?,
+        });
+        self.producer.commit(offsets, &self.member_id).await?;
+        self.instance.count(|stats| stats.commits += 1);
+        contributors
+            .iter()
+            .for_each(|commands| drop(commands.send(ToTask::Committed(Some(ends.clone())))));
+        Ok(())
+    }
+
+    /// Sends changelog records, waits until everything is acknowledged, and gives the changelogs' ends.
+    async fn log(&mut self, changelogs: Changelogs) -> Result<HashMap<TopicPartition, i64>> {
+        for (at, records) in changelogs.into_iter().filter(|(_, records)| !records.is_empty()) {
+            let records = records.try_retag(|_, ()| Ok::<_, Error>(at.partition))?;
+            self.producer.send(at.topic, records, true).await?;
+        }
+        self.producer.flush().await
+    }
+
+    /// With no transaction, order protects the data: output, then puts, then tombstones. Otherwise a
+    /// crash could delete from a store a result that was never sent.
+    async fn log_in_safe_order(
+        &mut self,
+        changelogs: Changelogs,
+    ) -> Result<HashMap<TopicPartition, i64>> {
+        let mut ends = self.producer.flush().await?;
+        if changelogs.is_empty() {
+            return Ok(ends);
+        }
+        let (puts, tombstones): (Changelogs, Changelogs) = changelogs
+            .into_iter()
+            .map(|(at, records)| {
+                let (mut puts, mut tombstones) = (Batch::default(), Batch::default());
+                for (record, ()) in records.iter() {
+                    if record.value.is_some() { &mut puts } else { &mut tombstones }
+                        .push(record, ());
+                }
+                ((at.clone(), puts), (at, tombstones))
+            })
+            .unzip();
+        // Nothing fences these writes, so an evicted instance must not make them.
+        if !self.instance.cluster.group().await?.has(&self.member_id) {
+            return Err(evicted(&self.member_id));
+        }
+        ends.extend(self.log(puts).await?);
+        ends.extend(self.log(tombstones).await?);
+        Ok(ends)
+    }
+}
+
+type Changelogs = Vec<(TopicPartition, Batch<()>)>;

@@ -43,7 +43,7 @@ struct Details {
     kind: ErrorKind,
     message: String,
     cause: Option<Arc<anyhow::Error>>,
-    advice: Option<String>,
+    advice: Vec<String>,
     task: Option<TaskId>,
     node: Option<String>,
     topic: Option<Arc<str>>,
@@ -96,7 +96,7 @@ impl Error {
             kind,
             message: message.into(),
             cause: None,
-            advice: None,
+            advice: Vec::new(),
             task: None,
             node: None,
             topic: None,
@@ -111,7 +111,7 @@ impl Error {
     }
 
     pub fn advise(mut self, advice: impl Into<String>) -> Self {
-        self.0.advice = Some(advice.into());
+        self.0.advice.push(advice.into());
         self
     }
 
@@ -160,10 +160,7 @@ impl fmt::Display for Error {
         if let Some(cause) = &details.cause {
             write!(f, ": {cause:#}")?;
         }
-        match &details.advice {
-            Some(advice) => write!(f, ". {advice}"),
-            None => Ok(()),
-        }
+        details.advice.iter().try_for_each(|advice| write!(f, ". {advice}"))
     }
 }
 

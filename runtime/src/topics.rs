@@ -281,3 +281,14 @@ pub(crate) async fn sink_partitions(instance: &Instance, topic: &str) -> Result<
     };
     found.get(topic).map(|info| info.partitions).ok_or_else(missing)
 }
+
+/// Adds the topic's size limit to the broker's refusal of a record, which does not tell it.
+pub(crate) async fn with_size_limit(instance: &Instance, error: Error) -> Error {
+    let refused = error.kind() == ErrorKind::Produce && error.node().is_none();
+    let Some(topic) = error.topic().filter(|_| refused) else { return error };
+    let configs = instance.cluster.topic_configs(vec![topic.to_owned()]).await.unwrap_or_default();
+    match configs.get(topic).and_then(|config| config.get("max.message.bytes")) {
+        Some(limit) => error.advise(format!("Its max.message.bytes is {limit}")),
+        None => error,
+    }
+}

@@ -17,6 +17,7 @@ use crate::config::Guarantee;
 use crate::instance::Instance;
 use crate::offsets;
 use crate::round::{Order, ordered};
+use crate::topics;
 
 /// The broker expires the offsets of topics that a group does not subscribe to, so those of an idle
 /// task are committed again this often.
@@ -90,7 +91,10 @@ impl Writer {
         if !matches!(outcome, Ok(true)) {
             self.producer.abort().await;
         }
-        outcome.map(drop)
+        match outcome {
+            Ok(_) => Ok(()),
+            Err(error) => Err(topics::with_size_limit(&self.instance, error).await),
+        }
     }
 
     /// Tells whether it ended with a last commit.
@@ -194,7 +198,7 @@ impl Writer {
             return Ok(count);
         }
         self.partition_counts.retain(|_, (_, asked)| asked.elapsed() < COUNT_LIFETIME);
-        let count = crate::topics::sink_partitions(&self.instance, topic).await?;
+        let count = topics::sink_partitions(&self.instance, topic).await?;
         self.partition_counts.insert(topic.clone(), (count, Instant::now()));
         Ok(count)
     }

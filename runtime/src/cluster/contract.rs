@@ -1,1 +1,299 @@
+//! What the runtime relies on, checked against the in-memory cluster and a real broker alike.
 
+use std::time::Duration;
+
+use futures::StreamExt;
+use millbeck_core::{Headers, RawRecord, Timestamp};
+use tokio::time::{sleep, timeout};
+
+use super::*;
+use crate::MemoryCluster;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct Fixture {
+    cluster: Arc<dyn Cluster>,
+    member: Arc<dyn Member>,
+    member_id: String,
+    /// Partition 0 of a topic with two.
+    data: TopicPartition,
+    name: String,
+}
+
+async fn eventually<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let poll = async {
+        loop {
+            match probe().await {
+                Some(found) => return found,
+                None => sleep(Duration::from_millis(20)).await,
+            }
+        }
+    };
+    timeout(PATIENCE, poll).await.expect("the condition never held")
+}
+
+fn spec(name: &str, partitions: u32) -> TopicSpec {
+    TopicSpec {
+        name: name.into(),
+        partitions,
+        config: [("retention.ms".into(), "-1".into())].into(),
+    }
+}
+
+fn value(text: &str) -> RawRecord<'_> {
+    RawRecord {
+        value: Some(text.as_bytes()),
+        timestamp: Timestamp::from_millis(1),
+        ..RawRecord::default()
+    }
+}
+
+impl Fixture {
+    async fn new(real: bool) -> Self {
+        let name = format!("contract-{}", uuid::Uuid::new_v4());
+        let config = Config::builder(&name).guarantee(crate::Guarantee::ExactlyOnce);
+        let config = if real {
+            config.bootstrap_servers(
+                &std::env::var("MILLBECK_TEST_BROKER").expect("no broker: run scripts/test"),
+            )
+        } else {
+            config.memory_cluster(&MemoryCluster::new())
+        };
+        let cluster = connect(&Arc::new(config.build().unwrap())).await.unwrap();
+        let data = TopicPartition::new(format!("{name}-data"), 0);
+        cluster.create_topics(vec![spec(&name, 1), spec(&data.topic, 2)]).await.unwrap();
+        eventually(async || cluster.extent(&data).await.ok()).await;
+        let member = cluster.join(&name).await.unwrap();
+        let member_id = eventually(async || {
+            Some(member.seat().borrow().clone()).filter(|seat| seat.leader)?.member_id
+        })
+        .await;
+        Self { cluster, member, member_id, data, name }
+    }
+
+    async fn producer(&self, transactional_id: Option<&str>) -> Box<dyn Producer> {
+        let id = transactional_id.map(|id| format!("{}-{id}", self.name));
+        eventually(async || self.member.producer(id.clone()).await.ok()).await
+    }
+
+    async fn write(
+        &self,
+        producer: &mut Box<dyn Producer>,
+        records: impl IntoIterator<Item = RawRecord<'_>>,
+    ) -> Result<i64> {
+        let mut batch = Batch::default();
+        records.into_iter().for_each(|record| batch.push(record, 0));
+        producer.send(self.data.topic.clone(), batch, true).await?;
+        Ok(producer.flush().await?[&self.data])
+    }
+
+    fn offsets(&self, offset: i64) -> Vec<(TopicPartition, CommittedOffset)> {
+        vec![(self.data.clone(), CommittedOffset { offset, metadata: format!("note {offset}") })]
+    }
+
+    async fn committed(&self) -> Option<i64> {
+        let committed =
+            eventually(async || self.cluster.committed(vec![self.data.clone()]).await.ok())
+                .await
+                .remove(0)?;
+        assert_eq!(committed.metadata, format!("note {}", committed.offset));
+        Some(committed.offset)
+    }
+
+    async fn feed(&self, offset: i64) -> Feed {
+        self.cluster.consumer(Purpose::Restore, 1).await.unwrap().read(self.data.clone(), offset)
+    }
+}
+
+/// The values that come until the feed says that it has caught up, at `end`.
+async fn read_to(feed: &mut Feed, end: i64) -> Vec<String> {
+    let mut values = Vec::new();
+    loop {
+        let fetched = timeout(PATIENCE, feed.next()).await.unwrap().unwrap().unwrap();
+        values.extend(
+            fetched
+                .records
+                .iter()
+                .map(|(record, _)| String::from_utf8(record.value.unwrap().into()).unwrap()),
+        );
+        assert!(fetched.next_offset <= end, "read to {} instead of {end}", fetched.next_offset);
+        if fetched.caught_up && fetched.next_offset == end {
+            return values;
+        }
+    }
+}
+
+async fn topics_are_created_once_and_described(it: Fixture) {
+    let (data, missing) = (it.data.topic.to_string(), format!("{}-missing", it.name));
+    let found =
+        it.cluster.describe(vec![data.clone(), it.name.clone(), missing.clone()]).await.unwrap();
+    assert_eq!((found.len(), found[&data].partitions, found[&it.name].partitions), (2, 2, 1));
+    assert!(found[&data].id != found[&it.name].id && found[&data].id != 0);
+
+    it.cluster.create_topics(vec![spec(&data, 5)]).await.unwrap();
+    assert_eq!(it.cluster.describe(vec![data.clone()]).await.unwrap()[&data], found[&data]);
+    assert_eq!(
+        it.cluster.topic_configs(vec![data.clone()]).await.unwrap()[&data]["retention.ms"],
+        "-1"
+    );
+    let names = it.cluster.topic_names().await.unwrap();
+    assert!(names.contains(&data) && !names.contains(&missing));
+}
+
+async fn records_keep_their_meaning_apart_from_timestamp_0(it: Fixture) {
+    let headers: Headers =
+        [("h", None), ("h", Some(vec![])), ("é", Some(vec![0]))].into_iter().collect();
+    let records = [
+        RawRecord { key: None, value: Some(b""), timestamp: Timestamp::from_millis(7), headers },
+        RawRecord {
+            key: Some(b""),
+            value: None,
+            timestamp: Timestamp::from_millis(1),
+            headers: Headers::new(),
+        },
+        RawRecord {
+            key: Some(b"k"),
+            value: Some(b"v"),
+            timestamp: Timestamp::EPOCH,
+            headers: Headers::new(),
+        },
+    ];
+    let before = Timestamp::now();
+    assert_eq!(it.write(&mut it.producer(None).await, records.clone()).await.unwrap(), 3);
+    let (mut feed, mut offset) = (it.feed(0).await, 0);
+    while offset < 3 {
+        for (record, &at) in
+            timeout(PATIENCE, feed.next()).await.unwrap().unwrap().unwrap().records.iter()
+        {
+            assert_eq!(at, offset);
+            if offset == 2 {
+                assert!(record.timestamp >= before)
+            } else {
+                assert_eq!(record, records[offset as usize])
+            }
+            offset += 1;
+        }
+    }
+}
+
+async fn a_reader_gets_past_markers_and_aborted_records(it: Fixture) {
+    let mut producer = it.producer(Some("a")).await;
+    assert_eq!(it.write(&mut producer, [value("kept")]).await.unwrap(), 1);
+    producer.commit(it.offsets(1), &it.member_id).await.unwrap();
+    it.write(&mut producer, [value("aborted")]).await.unwrap();
+    producer.abort().await;
+    assert_eq!(read_to(&mut it.feed(0).await, 4).await, ["kept"]);
+    assert_eq!((it.cluster.extent(&it.data).await.unwrap(), it.committed().await), (0..4, Some(1)));
+}
+
+async fn an_open_transaction_holds_readers_back_until_its_id_is_fenced(it: Fixture) {
+    let (mut dead, mut alive) = (it.producer(Some("a")).await, it.producer(Some("b")).await);
+    it.write(&mut dead, [value("never")]).await.unwrap();
+    it.write(&mut alive, [value("later")]).await.unwrap();
+    alive.commit(it.offsets(1), &it.member_id).await.unwrap();
+    eventually(async || (it.cluster.extent(&it.data).await.unwrap() == (0..3)).then_some(())).await;
+    let mut feed = it.feed(0).await;
+    assert_eq!(read_to(&mut feed, 0).await, [""; 0]);
+
+    let _successor = it.producer(Some("a")).await;
+    assert_eq!(read_to(&mut feed, 4).await, ["later"]);
+    assert!(is_transient(&dead.commit(it.offsets(9), &it.member_id).await.unwrap_err()));
+    assert_eq!(it.committed().await, Some(1));
+}
+
+async fn only_the_member_that_claimed_can_commit(it: Fixture) {
+    for (transactional_id, offset) in [(None, 1), (Some("a"), 2)] {
+        let mut producer = it.producer(transactional_id).await;
+        producer.commit(it.offsets(offset), &it.member_id).await.unwrap();
+        assert_eq!(
+            producer.commit(it.offsets(9), "an earlier id").await.unwrap_err().kind(),
+            ErrorKind::Fenced
+        );
+        assert_eq!(it.committed().await, Some(offset));
+    }
+    let producers = [it.producer(None).await, it.producer(Some("a")).await];
+    it.member.leave().await;
+    for mut producer in producers {
+        assert_eq!(
+            producer.commit(it.offsets(9), &it.member_id).await.unwrap_err().kind(),
+            ErrorKind::Fenced
+        );
+    }
+    assert_eq!(it.committed().await, Some(2));
+}
+
+async fn a_group_has_one_leader_and_unique_member_ids(it: Fixture) {
+    assert_eq!(it.committed().await, None);
+    let other = it.cluster.join(&it.name).await.unwrap();
+    let group = eventually(async || {
+        it.cluster.group().await.ok().filter(|group| group.stable && group.members.len() == 2)
+    })
+    .await;
+    let other_id = eventually(async || other.seat().borrow().member_id.clone()).await;
+    assert!(other_id != it.member_id && group.has(&other_id) && group.has(&it.member_id));
+    eventually(async || {
+        (it.member.seat().borrow().leader != other.seat().borrow().leader).then_some(())
+    })
+    .await;
+
+    it.member.leave().await;
+    assert_eq!(it.member.seat().borrow().member_id, None);
+    eventually(async || other.seat().borrow().leader.then_some(())).await;
+    assert_eq!(it.cluster.group().await.unwrap().members, [other_id]);
+}
+
+async fn an_offset_out_of_range_is_an_error(it: Fixture) {
+    it.write(&mut it.producer(None).await, ["a", "b", "c"].map(value)).await.unwrap();
+    it.cluster.delete_records(vec![(it.data.clone(), 2)]).await.unwrap();
+    assert_eq!(it.cluster.extent(&it.data).await.unwrap(), 2..3);
+    assert_eq!(read_to(&mut it.feed(2).await, 3).await, ["c"]);
+    for offset in [1, 4] {
+        let error =
+            timeout(PATIENCE, it.feed(offset).await.next()).await.unwrap().unwrap().unwrap_err();
+        assert!(
+            error.to_string().contains("out of range") && error.offset() == Some(offset),
+            "{error}"
+        );
+    }
+}
+
+async fn a_feed_that_is_not_read_holds_back_no_other(it: Fixture) {
+    let (mut producer, large) = (it.producer(None).await, "x".repeat(1000));
+    it.write(&mut producer, (0..20_000).map(|_| value(&large))).await.unwrap();
+    let consumer = it.cluster.consumer(Purpose::Input, 2).await.unwrap();
+    let mut neglected = consumer.read(it.data.clone(), 0);
+    let first = neglected.next().await.unwrap().unwrap().records.len();
+    let mut other = consumer.read(TopicPartition::new(it.data.topic.clone(), 1), 0);
+    for end in 1..=5 {
+        let mut batch = Batch::default();
+        batch.push(value("new"), 1);
+        producer.send(it.data.topic.clone(), batch, false).await.unwrap();
+        producer.flush().await.unwrap();
+        assert_eq!(read_to(&mut other, end).await, ["new"]);
+    }
+    assert_eq!(first + read_to(&mut neglected, 20_000).await.len(), 20_000);
+    drop(neglected);
+    assert_eq!(read_to(&mut consumer.read(it.data.clone(), 19_998), 20_000).await.len(), 2);
+}
+
+macro_rules! contract {
+    ($($case:ident),* $(,)?) => {
+        mod memory {
+            $(#[tokio::test] async fn $case() { super::$case(super::Fixture::new(false).await).await })*
+        }
+        mod kafka {
+            $(#[tokio::test] async fn $case() { super::$case(super::Fixture::new(true).await).await })*
+        }
+    };
+}
+
+contract!(
+    topics_are_created_once_and_described,
+    records_keep_their_meaning_apart_from_timestamp_0,
+    a_reader_gets_past_markers_and_aborted_records,
+    an_open_transaction_holds_readers_back_until_its_id_is_fenced,
+    only_the_member_that_claimed_can_commit,
+    a_group_has_one_leader_and_unique_member_ids,
+    an_offset_out_of_range_is_an_error,
+    a_feed_that_is_not_read_holds_back_no_other,
+);

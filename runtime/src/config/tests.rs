@@ -1,1 +1,205 @@
+use super::*;
 
+const PLAIN: &str = "application.id=orders\nbootstrap.servers=a:9092,b:9092\nprocessing.guarantee=exactly_once_v2\n\
+    commit.interval.ms=250\nstate.dir=/var/lib/größe\nreplication.factor=3\nsession.timeout.ms=6000\n\
+    producer.transaction.timeout.ms=20000\nconsumer.fetch.max.wait.ms=20\ntopic.min.insync.replicas=2\n";
+
+fn load(bytes: &[u8]) -> Result<Config, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    ConfigBuilder::default()
+        .properties_file(&file)
+        .and_then(ConfigBuilder::build)
+        .map_err(|error| error.to_string())
+}
+
+fn with(lines: &str) -> Result<Config, String> {
+    load(format!("{PLAIN}{lines}").as_bytes())
+}
+
+fn everything(config: &Config) -> String {
+    format!("{config:?} {:?}", config.clients)
+}
+
+fn property<'a>(config: &'a Config, client: Client, key: &str) -> Option<&'a str> {
+    config.client_properties(client).get(key).map(String::as_str)
+}
+
+#[test]
+fn a_file_and_the_typed_builder_agree() {
+    let typed = Config::builder("orders")
+        .bootstrap_servers("a:9092,b:9092")
+        .guarantee(Guarantee::ExactlyOnce)
+        .commit_interval(Duration::from_millis(250))
+        .state_dir("/var/lib/größe")
+        .replication_factor(3)
+        .session_timeout(Duration::from_secs(6))
+        .transaction_timeout(Duration::from_secs(20))
+        .set("consumer.fetch.max.wait.ms", 20)
+        .set("topic.min.insync.replicas", 2);
+    let config = with("").unwrap();
+    assert_eq!(everything(&config), everything(&typed.build().unwrap()));
+    assert_eq!(
+        (
+            config.commit_interval.as_millis(),
+            config.transaction_timeout.as_secs(),
+            config.session_timeout.as_secs()
+        ),
+        (250, 20, 6)
+    );
+    assert_eq!(
+        (config.replication_factor, config.topic_config["min.insync.replicas"].as_str()),
+        (3, "2")
+    );
+}
+
+#[test]
+fn how_a_file_was_saved_changes_nothing() {
+    let utf16: Vec<u8> =
+        format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin1: Vec<u8> = PLAIN.chars().map(|c| c as u8).collect();
+    let texts = [
+        format!("\u{feff}{PLAIN}"),
+        PLAIN.replace('\n', "\r\n"),
+        PLAIN.replace('\n', "\r"),
+        PLAIN.replace('=', ": "),
+        PLAIN.replace('=', " = "),
+        PLAIN.replace('\n', " \t\n\n  "),
+        PLAIN.replace('\n', "\n# a comment\n! application.id=other \\\n"),
+        PLAIN.replace(',', ",\\ \r\n    "),
+        PLAIN.replace('ö', "\\u00f6").trim_end().to_owned(),
+    ];
+    let expected = everything(&with("").unwrap());
+    for bytes in texts.map(String::into_bytes).into_iter().chain([utf16, latin1]) {
+        assert_eq!(
+            load(&bytes).map(|config| everything(&config)).as_ref(),
+            Ok(&expected),
+            "{:?}",
+            String::from_utf8_lossy(&bytes)
+        );
+    }
+}
+
+#[test]
+fn the_defaults_are_safe() {
+    let builder = Config::builder("app").bootstrap_servers("a:1");
+    let (plain, exact) = (
+        builder.clone().build().unwrap(),
+        builder.guarantee(Guarantee::ExactlyOnce).build().unwrap(),
+    );
+    assert_eq!(
+        (plain.guarantee, plain.commit_interval.as_millis(), plain.offset_reset),
+        (Guarantee::AtLeastOnce, 30_000, OffsetReset::Earliest)
+    );
+    assert_eq!((exact.commit_interval.as_millis(), exact.read_committed), (100, true));
+    assert_eq!((plain.task.max_idle, plain.task.record_cache), (Some(Duration::ZERO), true));
+    let changed = with("max.task.idle.ms=-1\nstatestore.cache.max.bytes=0").unwrap();
+    assert_eq!((changed.task.max_idle, changed.task.record_cache), (None, false));
+}
+
+#[test]
+fn mistakes_are_named() {
+    for (line, expected) in [
+        (
+            "comit.interval.ms=1",
+            "\"comit.interval.ms\" is not a known key: the nearest is commit.interval.ms",
+        ),
+        ("Application.ID=x", "the nearest is application.id"),
+        ("bootstrap.server=x", "the nearest is bootstrap.servers"),
+        ("producer.lingre.ms=1", "the nearest is producer.linger.ms"),
+        ("consumr.auto.offset.reset=latest", "the nearest is consumer.auto.offset.reset"),
+        ("consumer.linger.ms=1", "is not a known key"),
+        ("topic.retension.ms=1", "the nearest is topic.retention.ms"),
+        (
+            "commit.interval.ms=1s",
+            "commit.interval.ms is \"1s\", and must be a whole number, 0 or more",
+        ),
+        ("commit.interval.ms=20000", "less than transaction.timeout.ms"),
+        ("processing.guarantee=exactly_once", "must be one of at_least_once, exactly_once_v2"),
+        ("application.id=a/b", "not a valid application.id"),
+        ("application.id=", "application.id is missing"),
+        ("bootstrap.servers=", "bootstrap.servers is missing"),
+        ("replication.factor=0", "replication.factor must be 1 or more"),
+        ("producer.acks=1", "producer.acks can only be all or -1"),
+        ("enable.idempotence=false", "can only be true"),
+        ("group.protocol=consumer", "can only be classic"),
+        ("isolation.level=read_uncommitted", "needs isolation.level=read_committed"),
+        ("default.timestamp.extractor=com.example.Time", "`TimestampExtractor`"),
+        ("producer.compression.type=zip", "zip"),
+        ("librdkafka.no.such.thing=1", "no.such.thing"),
+        ("producer.librdkafka.request.required.acks=1", "cannot be set"),
+        ("ssl.truststore.location=/etc/trust.jks", "keytool -list -rfc"),
+        ("ssl.keystore.location=/etc/key.jks", "keytool -importkeystore"),
+        (
+            "sasl.jaas.config=com.sun.security.auth.module.Krb5LoginModule required;",
+            "PlainLoginModule or ScramLoginModule",
+        ),
+    ] {
+        let message = with(line).expect_err(line);
+        assert!(message.contains(expected), "{line}: {message}");
+    }
+    let missing = ConfigBuilder::default().properties_file("no/such/file").unwrap_err();
+    assert!(missing.to_string().contains("no/such/file"), "{missing}");
+}
+
+#[test]
+fn the_narrowest_prefix_wins() {
+    let config = with(
+        "fetch.min.bytes=1\nconsumer.fetch.min.bytes=2\nrestore.consumer.fetch.min.bytes=3\nlinger.ms=7\n\
+         producer.buffer.memory=2048\nadmin.client.id=x\nproducer.librdkafka.batch.num.messages=5\nnum.stream.threads=4\n\
+         topic.confluent.placement.constraints={}",
+    );
+    let config = config.unwrap();
+    assert_eq!(
+        Client::ALL.map(|client| property(&config, client, "fetch.min.bytes")),
+        [Some("2"), Some("3"), None, None]
+    );
+    assert_eq!(
+        Client::ALL.map(|client| property(&config, client, "linger.ms")),
+        [None, None, Some("7"), None]
+    );
+    assert_eq!(
+        Client::ALL.map(|client| property(&config, client, "client.id")),
+        [None, None, None, Some("x")]
+    );
+    assert_eq!(
+        Client::ALL.map(|client| property(&config, client, "batch.num.messages")),
+        [None, None, Some("5"), None]
+    );
+    assert_eq!(property(&config, Client::MainConsumer, "fetch.wait.max.ms"), Some("20"));
+    assert_eq!(property(&config, Client::Producer, "queue.buffering.max.kbytes"), Some("2"));
+}
+
+#[test]
+fn security_settings_reach_every_client_and_no_log() {
+    let config = with(
+        r#"security.protocol=SASL_SSL
+sasl.mechanism=SCRAM-SHA-512
+sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required \
+    username='ada' password="s3cret \\"; username=x";
+ssl.truststore.type=PEM
+ssl.truststore.location=/etc/ca
+ssl.keystore.location=/etc/me.p12
+ssl.keystore.password=s3cret
+ssl.endpoint.identification.algorithm="#,
+    );
+    let config = config.unwrap();
+    for client in Client::ALL {
+        let keys = [
+            "sasl.username",
+            "sasl.password",
+            "ssl.ca.location",
+            "ssl.keystore.location",
+            "ssl.endpoint.identification.algorithm",
+        ];
+        assert_eq!(
+            keys.map(|key| property(&config, client, key).unwrap()),
+            ["ada", "s3cret \"; username=x", "/etc/ca", "/etc/me.p12", "none"]
+        );
+    }
+    let builder = Config::builder("app")
+        .set("sasl.pasword", "s3cret")
+        .set("sasl.jaas.config", "Other password=s3cret");
+    let shown = format!("{config:?} {builder:?} {}", builder.clone().build().unwrap_err());
+    assert!(!shown.contains("s3cret"), "{shown}");
+}

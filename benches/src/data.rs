@@ -1,0 +1,197 @@
+//! The input, and the check of each run's output against it.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures::executor::block_on;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+
+use crate::job::{INPUT, Workload};
+
+const PARTITIONS: i32 = 4;
+const KEYS: u64 = 10_000;
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What is known of the input, and so of every right output.
+pub struct Input {
+    pub ends: Vec<i64>,
+    checksum: u64,
+    counts: HashMap<Vec<u8>, i64>,
+}
+
+/// Summed, these do not depend on order, and change with any record that is lost or doubled.
+fn fingerprint(partition: i32, key: &[u8], value: &[u8], timestamp: i64) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (partition, key, value, timestamp).hash(&mut hasher);
+    hasher.finish()
+}
+
+pub struct Broker {
+    pub address: String,
+    config: ClientConfig,
+}
+
+impl Broker {
+    pub fn new(address: &str) -> Self {
+        Self {
+            address: address.to_owned(),
+            config: ClientConfig::new().set("bootstrap.servers", address).clone(),
+        }
+    }
+
+    fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
+        Ok(self.config.create()?)
+    }
+
+    pub fn create_topic(&self, name: &str) -> Result<()> {
+        let topic = NewTopic::new(name, PARTITIONS, TopicReplication::Fixed(1));
+        let created = block_on(self.admin()?.create_topics([&topic], &AdminOptions::new()))?;
+        created
+            .into_iter()
+            .try_for_each(|result| result.map(drop).map_err(|refusal| anyhow!("{refusal:?}")))
+    }
+
+    pub fn delete_topic(&self, name: &str) -> Result<()> {
+        Ok(block_on(self.admin()?.delete_topics(&[name], &AdminOptions::new())).map(drop)?)
+    }
+
+    /// 16-byte keys drawn at random, and 100 random bytes each.
+    pub fn fill(&self, records: u64) -> Result<Input> {
+        self.create_topic(INPUT)?;
+        let mut config = self.config.clone();
+        let producer: BaseProducer = config
+            .set("enable.idempotence", "true")
+            .set("linger.ms", "50")
+            .set("batch.size", "262144")
+            .create()?;
+        let mut input =
+            Input { ends: vec![0; PARTITIONS as usize], checksum: 0, counts: HashMap::new() };
+        let (mut random, mut value) = (StdRng::seed_from_u64(1), [0; 100]);
+        for index in 0..records {
+            let key = format!("key-{:012}", random.random_range(0..KEYS)).into_bytes();
+            random.fill(&mut value);
+            let partition = millbeck::partition_for_key(&key, PARTITIONS as u32) as i32;
+            let timestamp = 1_700_000_000_000 + index as i64 / 10;
+            let mut record = BaseRecord::to(INPUT)
+                .partition(partition)
+                .timestamp(timestamp)
+                .key(&key)
+                .payload(&value[..]);
+            while let Err((error, returned)) = producer.send(record) {
+                ensure!(error.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull), error);
+                producer.poll(Duration::from_millis(10));
+                record = returned;
+            }
+            input.ends[partition as usize] += 1;
+            input.checksum =
+                input.checksum.wrapping_add(fingerprint(partition, &key, &value, timestamp));
+            *input.counts.entry(key).or_default() += 1;
+        }
+        producer.flush(TIMEOUT)?;
+        Ok(input)
+    }
+
+    /// A consumer that can see the group's offsets, and is connected already.
+    pub fn observer(&self, group: &str) -> Result<Observer> {
+        let mut config = self.config.clone();
+        config
+            .set("group.id", group)
+            .set("enable.auto.commit", "false")
+            .set("retry.backoff.ms", "2");
+        config
+            .set("enable.partition.eof", "true")
+            .set("fetch.queue.backoff.ms", "5")
+            .set("isolation.level", "read_committed");
+        let observer = Observer(config.create()?);
+        observer.committed()?;
+        Ok(observer)
+    }
+}
+
+pub struct Observer(BaseConsumer);
+
+fn all_partitions(topic: &str) -> Result<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    list.add_partition_range(topic, 0, PARTITIONS - 1);
+    list.set_all_offsets(Offset::Beginning)?;
+    Ok(list)
+}
+
+impl Observer {
+    fn committed(&self) -> Result<Vec<Offset>> {
+        Ok(self
+            .0
+            .committed_offsets(all_partitions(INPUT)?, TIMEOUT)?
+            .elements()
+            .iter()
+            .map(|entry| entry.offset())
+            .collect())
+    }
+
+    pub fn await_last_commit(&self, input: &Input) -> Result<()> {
+        let deadline = Instant::now() + TIMEOUT;
+        while !self.committed()?.into_iter().eq(input.ends.iter().map(|&end| Offset::Offset(end))) {
+            ensure!(Instant::now() < deadline, "the last offsets were not committed");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+
+    pub fn check_output(&self, topic: &str, workload: Workload, input: &Input) -> Result<()> {
+        let (mut checksum, mut counts) = (0_u64, HashMap::new());
+        self.read(topic, |message| {
+            let (key, value) =
+                (message.key().context("a null key")?, message.payload().context("a null value")?);
+            match workload {
+                Workload::Map => {
+                    let timestamp = message.timestamp().to_millis().context("no timestamp")?;
+                    checksum = checksum.wrapping_add(fingerprint(
+                        message.partition(),
+                        key,
+                        value,
+                        timestamp,
+                    ));
+                }
+                Workload::Count => {
+                    counts.insert(key.to_vec(), i64::from_be_bytes(value.try_into()?));
+                }
+            }
+            Ok(())
+        })?;
+        let right = if workload == Workload::Map {
+            checksum == input.checksum
+        } else {
+            counts == input.counts
+        };
+        ensure!(right, "the output is wrong");
+        Ok(())
+    }
+
+    fn read(
+        &self,
+        topic: &str,
+        mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.0.assign(&all_partitions(topic)?)?;
+        let mut ended = [false; PARTITIONS as usize];
+        while ended.contains(&false) {
+            match self.0.poll(TIMEOUT) {
+                Some(Ok(message)) => visit(&message)?,
+                Some(Err(KafkaError::PartitionEOF(partition))) => ended[partition as usize] = true,
+                Some(Err(error)) => return Err(error.into()),
+                None => bail!("cannot read the output"),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! The workloads on Millbeck.
+
+use std::sync::Arc;
+
+use millbeck::serdes::{Bytes, I64};
+use millbeck::{
+    Application, Change, Config, Context, KeyValue, Processor, Record, Result, StoreBuilder,
+    Topology,
+};
+
+use crate::job::{INPUT, Job, Progress, Workload, name};
+
+type Raw = Record<Vec<u8>, Vec<u8>>;
+
+/// Reports progress, and asks for the last commit rather than idle until its interval is over.
+struct Meter {
+    progress: Arc<Progress>,
+    ends: Vec<i64>,
+    uncounted: i64,
+}
+
+impl Processor for Meter {
+    type In = Raw;
+    type Out = Raw;
+
+    fn process(&mut self, ctx: &mut Context<'_, Self>, record: Raw) -> Result<()> {
+        self.uncounted += 1;
+        let last = ctx.origin().is_some_and(|at| at.offset + 1 == self.ends[at.partition as usize]);
+        if (last || self.uncounted == 1000)
+            && self.progress.add(std::mem::take(&mut self.uncounted))
+        {
+            ctx.request_commit();
+        }
+        ctx.forward(record)
+    }
+}
+
+struct CopyValue;
+
+impl Processor for CopyValue {
+    type In = Raw;
+    type Out = Raw;
+
+    fn process(&mut self, ctx: &mut Context<'_, Self>, record: Raw) -> Result<()> {
+        let copy = std::hint::black_box(&record.value).clone();
+        ctx.forward(record.with_value(copy))
+    }
+}
+
+struct Count(KeyValue<Vec<u8>, i64>);
+
+impl Processor for Count {
+    type In = Raw;
+    type Out = Record<Vec<u8>, i64>;
+
+    fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
+        ctx.on_change(self.0, |_, ctx, change: Record<_, Change<i64>>| {
+            ctx.forward(change.map_value(|count| count.new.unwrap_or(0)))
+        })
+    }
+
+    fn process(&mut self, ctx: &mut Context<'_, Self>, record: Raw) -> Result<()> {
+        let mut counts = ctx.store(self.0);
+        let count = counts.get(&record.key)?.unwrap_or(0);
+        counts.put(&record.key, &(count + 1))
+    }
+}
+
+fn topology(job: &Job) -> Result<Topology> {
+    let mut builder = Topology::builder();
+    let (progress, ends) = (Arc::new(Progress::new(job)), job.ends.clone());
+    let input = builder.source(INPUT, Bytes, Bytes);
+    let input = builder.processor("meter", input).build(move || Meter {
+        progress: progress.clone(),
+        ends: ends.clone(),
+        uncounted: 0,
+    });
+    match job.workload {
+        Workload::Map => {
+            let copies = builder.processor("copy", input).build(|| CopyValue);
+            builder.sink(job.application_id.as_str(), copies, Bytes, Bytes);
+        }
+        Workload::Count => {
+            let store = builder.store(StoreBuilder::key_value("counts", Bytes, I64).with_cache());
+            let mut count = builder.processor("count", input);
+            let counts = count.attach(&store);
+            let updates = count.build(move || Count(counts));
+            builder.sink(job.application_id.as_str(), updates, Bytes, I64);
+        }
+    }
+    Ok(builder.build()?)
+}
+
+pub fn run(job: Job) -> Result<()> {
+    tracing_subscriber::fmt().with_env_filter("warn").with_writer(std::io::stderr).init();
+    let config = Config::builder(&job.application_id)
+        .bootstrap_servers(&job.broker)
+        .state_dir(&job.state_dir);
+    let config = config.set("processing.guarantee", name(&job.guarantee)).build()?;
+    // One worker, as Java has one stream thread.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    runtime.block_on(async {
+        Err(Application::start(topology(&job)?, config).await?.failed().await.into())
+    })
+}

@@ -1,0 +1,203 @@
+//! Brokers that are down, come back, or want credentials. Each test has a broker of its own.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+use millbeck::{ConfigBuilder, ErrorKind};
+use tempfile::TempDir;
+
+use crate::bed::*;
+use crate::kafka::{Kafka, blocking};
+use crate::process::{Process, repository};
+use crate::topologies::*;
+
+pub struct OwnBroker {
+    /// It may use this and the next two.
+    port: u16,
+    process: Option<Process>,
+    directory: TempDir,
+}
+
+impl OwnBroker {
+    pub fn new() -> Self {
+        static TRIED: AtomicU16 = AtomicU16::new(0);
+        // Below the ports of the shared broker, and those that the system hands to clients.
+        let candidate = || {
+            10_000 + (std::process::id() % 300) as u16 * 30 + TRIED.fetch_add(3, Ordering::Relaxed)
+        };
+        let is_free =
+            |port: &u16| (0..3).all(|next| TcpListener::bind(("127.0.0.1", port + next)).is_ok());
+        let port = std::iter::repeat_with(candidate).find(is_free).unwrap();
+        Self { port, process: None, directory: TempDir::new().unwrap() }
+    }
+
+    pub fn bed(&self) -> Bed {
+        Bed::on(Cluster::Kafka(Kafka { address: format!("127.0.0.1:{}", self.port) }))
+    }
+
+    pub async fn start(&mut self) {
+        let mut command = Command::new(repository().join("scripts/broker"));
+        command.arg(self.port.to_string()).arg(self.directory.path()).stdout(Stdio::piped());
+        let process = self.process.insert(Process::spawn(&mut command).ending_gently());
+        let output = BufReader::new(process.child.stdout.take().unwrap());
+        assert!(
+            blocking(move || output.lines().next())
+                .await
+                .expect("the broker did not start")
+                .unwrap()
+                .starts_with("ready")
+        );
+    }
+
+    async fn stop(&mut self) {
+        let process = self.process.take();
+        blocking(move || drop(process)).await;
+    }
+}
+
+#[tokio::test]
+async fn an_unreachable_broker_is_an_error_at_start() {
+    let bed = OwnBroker::new().bed();
+    let (topology, _) = counting("in", "out", counts_store());
+    let error = within(bed.try_start(&topology, |config| config.set("start.timeout.ms", 1000)))
+        .await
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    assert_mentions(
+        &error,
+        &[&format!("cannot reach a broker at {}", bed.broker().address), "Connection refused"],
+    );
+}
+
+#[tokio::test]
+async fn applications_ride_out_a_broker_restart_and_close_without_a_broker() {
+    let mut broker = OwnBroker::new();
+    broker.start().await;
+    let mut runs = Vec::new();
+    for guarantee in GUARANTEES {
+        let bed = broker.bed();
+        let (input, output) = bed.in_and_out(2).await;
+        bed.produce_keys(&input, 10, 300).await;
+        // Slow enough to be in the middle of its input when the broker goes.
+        let gate = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(true));
+        let topology = slow_count(&input, &output, gate.clone());
+        let tuned = |config: ConfigBuilder| {
+            config
+                .guarantee(guarantee)
+                .commit_interval(Duration::from_millis(100))
+                .set("close.timeout.ms", 2000)
+        };
+        let application = bed.start_with(&topology, tuned).await;
+        runs.push((guarantee, bed, input, output, application, gate));
+    }
+    until(async || runs.iter().all(|run| run.4.stats().commits > 1)).await;
+    broker.stop().await;
+    assert!(
+        runs.iter().all(|run| run.4.stats().processed < 3000),
+        "the input ran out before the broker stopped"
+    );
+    runs.iter().for_each(|run| run.5.store(false, Ordering::Relaxed));
+    broker.start().await;
+
+    for (guarantee, bed, input, output, application, _) in &runs {
+        bed.produce_keys(input, 10, 100).await;
+        within(application.drain()).await.unwrap();
+        if *guarantee == GUARANTEES[1] {
+            bed.assert_counted(output, 10, 400).await;
+        }
+        assert!(
+            bed.counts(output)
+                .await
+                .values()
+                .all(|counts| (1..=400).all(|count| counts.contains(&count)))
+        );
+    }
+    broker.stop().await;
+    for (.., application, _) in runs {
+        // With nothing to commit it may close cleanly, or run into its deadline as it leaves the group.
+        let outcome = within(application.close()).await;
+        assert!(
+            outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Unavailable),
+            "{outcome:?}"
+        );
+    }
+}
+
+fn slow_count(
+    input: &str,
+    output: &str,
+    slow: std::sync::Arc<std::sync::atomic::AtomicBool>,
+) -> millbeck::Topology {
+    use millbeck::serdes::{I64, Utf8};
+    let mut builder = millbeck::Topology::builder();
+    let (store, source) = (builder.store(counts_store()), builder.source(input, Utf8, Utf8));
+    let slowed = builder.processor("slow", source).build(run(slow, |slow, ctx, record| {
+        if slow.load(Ordering::Relaxed) {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        ctx.forward(record)
+    }));
+    let counted = count(&mut builder, slowed, &store);
+    builder.sink(output, counted, Utf8, I64);
+    builder.build().unwrap()
+}
+
+/// A self-signed certificate for 127.0.0.1, with its key, as PEM.
+fn make_certificate(directory: &Path) {
+    let arguments = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem";
+    assert!(
+        Command::new("openssl")
+            .args(arguments.split(' '))
+            .current_dir(directory)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    let both =
+        ["key.pem", "cert.pem"].map(|name| std::fs::read_to_string(directory.join(name)).unwrap());
+    std::fs::write(directory.join("both.pem"), both.concat()).unwrap();
+}
+
+#[tokio::test]
+async fn javas_tls_and_sasl_settings_work() {
+    let mut broker = OwnBroker::new();
+    let (port, directory) = (broker.port, broker.directory.path().display().to_string());
+    make_certificate(broker.directory.path());
+    let (controller, secure) = (port + 1, port + 2);
+    let module = "org.apache.kafka.common.security.plain.PlainLoginModule required";
+    let stores = format!(
+        "ssl.keystore.type=PEM\nssl.keystore.location={directory}/both.pem\nssl.truststore.type=PEM\nssl.truststore.location={directory}/cert.pem\n"
+    );
+    let extra = format!(
+        "listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller},SASL_SSL://127.0.0.1:{secure}\n\
+         sasl.enabled.mechanisms=PLAIN\nlistener.name.sasl_ssl.ssl.client.auth=required\n\
+         listener.name.sasl_ssl.plain.sasl.jaas.config={module} user_ada=\"s3cret\";\n{stores}"
+    );
+    std::fs::write(broker.directory.path().join("extra.properties"), extra).unwrap();
+    broker.start().await;
+
+    let bed = broker.bed();
+    let (input, output) = bed.in_and_out(1).await;
+    let (topology, _) = counting(&input, &output, counts_store());
+    let start = async |password: &str| {
+        let file = broker.directory.path().join("client.properties");
+        let client = format!(
+            "bootstrap.servers=127.0.0.1:{secure}\nsecurity.protocol=SASL_SSL\nsasl.mechanism=PLAIN\nstart.timeout.ms=4000\n\
+             sasl.jaas.config={module} username=\"ada\" password=\"{password}\";\n{stores}"
+        );
+        std::fs::write(&file, client).unwrap();
+        bed.try_start(&topology, |config| config.properties_file(file).unwrap()).await
+    };
+    let error = start("wr0ng").await.unwrap_err();
+    assert_mentions(&error, &["Invalid username or password"]);
+    assert!(!format!("{error:?}").contains("wr0ng"));
+
+    bed.produce_keys(&input, 2, 2).await;
+    finish(start("s3cret").await.unwrap()).await;
+    bed.assert_counted(&output, 2, 2).await;
+}

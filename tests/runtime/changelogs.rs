@@ -1,0 +1,162 @@
+//! A store must agree with its committed changelog, whatever has happened to that.
+
+use millbeck::serdes::{Nullable, Utf8};
+use millbeck::{ErrorKind, Headers, Node, Record, StoreBuilder, Topology};
+use rdkafka::producer::Producer;
+
+use crate::bed::*;
+use crate::kafka::{Raw, blocking, send};
+use crate::topologies::*;
+
+pub fn from_vector(record: &serde_json::Value, decode: fn(&str) -> Vec<u8>) -> Raw {
+    let headers = record["headers"].as_array().unwrap().iter();
+    let headers: Headers = headers
+        .map(|pair| {
+            (pair[0].as_str().unwrap(), pair[1].as_str().map(|text| hex::decode(text).unwrap()))
+        })
+        .collect();
+    let (key, value) = (record["key"].as_str().map(decode), record["value"].as_str().map(decode));
+    Record::new(key, value, at(record["timestamp"].as_i64().unwrap())).with_headers(headers)
+}
+
+#[tokio::test]
+async fn the_changelog_and_the_committed_offset_are_javas() {
+    let (bed, scenario) = (Bed::kafka(), &vectors()["scenarios"]["key-value"]);
+    let input = bed.topic("in", 1).await;
+    let mut builder = Topology::builder();
+    let store = builder.store(StoreBuilder::key_value("plain", Utf8, Nullable(Utf8)));
+    let source = builder.source(&*input, Utf8, Nullable(Utf8));
+    let mut node = builder.processor("put", source);
+    let plain = node.attach(&store);
+    let _: Node<()> = node.build(run(plain, |plain, ctx, record: Record<_, _>| {
+        ctx.store(*plain).put(&record.key, &record.value)
+    }));
+    let application = bed.start(&builder.build().unwrap()).await;
+
+    let mut expected = Vec::new();
+    for step in scenario["steps"].as_array().unwrap() {
+        bed.produce(&input, [from_vector(&step["input"], |text| text.into())]).await;
+        within(application.drain()).await.unwrap();
+        let wrote = step["wrote"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|record| record["topic"] == "key-value-plain-changelog");
+        expected.extend(wrote.map(|record| from_vector(record, |text| hex::decode(text).unwrap())));
+    }
+    application.close().await.unwrap();
+    let changelog = bed.name("plain-changelog");
+    assert_eq!((expected.len(), bed.records(&changelog).await), (6, expected));
+    assert_eq!(
+        serde_json::json!(bed.broker().topic_settings(&changelog).await),
+        scenario["internalTopics"][0]["config"]
+    );
+    let (offset, metadata) = bed.broker().committed(&bed.id, &input).await;
+    assert_eq!(
+        serde_json::json!([offset, metadata]),
+        serde_json::json!([
+            scenario["committed"][0]["offset"],
+            scenario["committed"][0]["metadata"]
+        ])
+    );
+}
+
+async fn with_changelog(settings: &[(&str, &str)]) -> (Bed, String, String, String) {
+    let bed = Bed::kafka();
+    let ((input, output), changelog) = (bed.in_and_out(1).await, bed.name("counts-changelog"));
+    bed.broker()
+        .create_topic(&changelog, 1, &[&[("cleanup.policy", "compact")], settings].concat())
+        .await;
+    (bed, input, output, changelog)
+}
+
+fn logged(key: &str, count: i64) -> Raw {
+    raw(key, count.to_be_bytes(), 1)
+}
+
+#[tokio::test]
+async fn a_restore_waits_for_an_open_transaction_and_ends_on_aborted_records() {
+    let (bed, input, output, changelog) = with_changelog(&[]).await;
+    let (kafka, id, topic) = (bed.broker().clone(), bed.id.clone(), changelog.clone());
+    let dead = blocking(move || {
+        let (dead, alive) = (
+            kafka.transactional(&format!("{id}-dead")),
+            kafka.transactional(&format!("{id}-alive")),
+        );
+        send(&dead, &topic, &logged("k0", 100));
+        dead.flush(PATIENCE).unwrap();
+        send(&alive, &topic, &logged("k0", 2));
+        alive.commit_transaction(PATIENCE).unwrap();
+        send(&dead, &topic, &logged("k0", 200));
+        dead.flush(PATIENCE).unwrap();
+        dead
+    })
+    .await;
+    bed.produce_keys(&input, 1, 1).await;
+
+    // A second task, with nothing to restore, shows when the application is at work.
+    let other = bed.topic("other", 1).await;
+    bed.produce_keys(&other, 1, 1).await;
+    let mut builder = Topology::builder();
+    let (store, source) = (builder.store(counts_store()), builder.source(&*input, Utf8, Utf8));
+    let counted = count(&mut builder, source, &store);
+    builder.sink(&*output, counted, Utf8, millbeck::serdes::I64);
+    let _ = builder.source(&*other, Utf8, Utf8);
+    let application = bed.start(&builder.build().unwrap()).await;
+    until(async || bed.broker().committed(&bed.id, &other).await.0 == Some(1)).await;
+    assert_eq!(
+        application.get(&store, &"k0".into()).await.unwrap_err().kind(),
+        ErrorKind::Unavailable
+    );
+    assert_eq!(application.stats().processed, 1);
+
+    blocking(move || dead.abort_transaction(PATIENCE).unwrap()).await;
+    finish(application).await;
+    assert_eq!(bed.counts(&output).await["k0"], [3]);
+}
+
+#[tokio::test]
+async fn a_recreated_changelog_is_never_mixed_with_old_state() {
+    let (bed, input, output, changelog) = with_changelog(&[]).await;
+    let (topology, store) = counting(&input, &output, counts_store());
+    bed.produce_keys(&input, 1, 3).await;
+    finish(bed.start(&topology).await).await;
+
+    bed.broker().delete_topic(&changelog).await;
+    bed.broker().create_topic(&changelog, 1, &[("cleanup.policy", "compact")]).await;
+    bed.produce(&changelog, (0..50).map(|index| logged(&format!("new{index}"), 7))).await;
+    let application = bed.start(&topology).await;
+    assert_eq!(eventually(async || application.get(&store, &"k0".into()).await.ok()).await, None);
+    assert_eq!(application.get(&store, &"new0".into()).await.unwrap(), Some(7));
+    assert_eq!(finish(application).await.rebuilt_stores, 1);
+}
+
+#[tokio::test]
+async fn a_file_older_than_the_tombstones_is_rebuilt_only_if_the_log_has_moved() {
+    let (bed, input, output, changelog) = with_changelog(&[("delete.retention.ms", "1")]).await;
+    let (topology, _) = counting(&input, &output, counts_store());
+    let run = async || {
+        finish(bed.start_with(&topology, |config| config.guarantee(GUARANTEES[0])).await)
+            .await
+            .rebuilt_stores
+    };
+    bed.produce_keys(&input, 1, 3).await;
+    assert_eq!((run().await, run().await), (0, 0));
+    bed.produce(&changelog, [logged("k0", 10)]).await;
+    bed.produce_keys(&input, 1, 1).await;
+    assert_eq!(run().await, 1);
+    assert_eq!(bed.counts(&output).await["k0"], [1, 2, 3, 11]);
+}
+
+#[tokio::test]
+async fn a_truncated_file_is_replaced_from_the_changelog() {
+    let (bed, input, output, _) = with_changelog(&[]).await;
+    let (topology, _) = counting(&input, &output, counts_store());
+    for _ in 0..2 {
+        bed.produce_keys(&input, 4, 3).await;
+        finish(bed.start(&topology).await).await;
+        let file = bed.state.path().join(&bed.id).join("millbeck/0_0.redb");
+        std::fs::OpenOptions::new().write(true).open(file).unwrap().set_len(5000).unwrap();
+    }
+    bed.assert_counted(&output, 4, 6).await;
+}

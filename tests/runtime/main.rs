@@ -1,0 +1,29 @@
+//! Whole applications, on the in-memory cluster and on a real broker. Run them with `scripts/test`.
+
+/// Runs each `async fn(Bed)` on both clusters.
+macro_rules! on_both_clusters {
+    ($($case:ident),* $(,)?) => {
+        mod memory {
+            $(#[tokio::test] async fn $case() { super::$case(crate::bed::Bed::memory()).await })*
+        }
+        mod kafka {
+            $(#[tokio::test] async fn $case() { super::$case(crate::bed::Bed::kafka()).await })*
+        }
+    };
+}
+
+mod bad_input;
+mod bed;
+mod brokers;
+mod changelogs;
+mod crashes;
+mod faults;
+mod fencing;
+mod kafka;
+mod process;
+mod processing;
+mod time;
+mod topics;
+#[path = "../support/topologies.rs"]
+#[allow(dead_code, reason = "shared with the other test programs")]
+mod topologies;

@@ -1,0 +1,131 @@
+//! Small processors and topologies that many tests use.
+
+use std::marker::PhantomData;
+
+use millbeck::serdes::{I64, Utf8};
+use millbeck::{
+    Change, Context, KeyValue, Node, Processor, Record, Result, Store, StoreBuilder, Timestamp,
+    Topic, Topology, TopologyBuilder,
+};
+
+pub type Text = Record<String, String>;
+pub type Counts = KeyValue<String, i64>;
+
+pub fn at(millis: i64) -> Timestamp {
+    Timestamp::from_millis(millis)
+}
+
+pub fn text(key: &str, value: &str, millis: i64) -> Text {
+    Record::new(key.into(), value.into(), at(millis))
+}
+
+pub fn topic(name: &str) -> Topic<String, String> {
+    Topic::new(name, Utf8, Utf8)
+}
+
+pub fn values<K, V>(records: Vec<Record<K, V>>) -> Vec<V> {
+    records.into_iter().map(|record| record.value).collect()
+}
+
+pub fn vectors() -> serde_json::Value {
+    serde_json::from_str(include_str!("../data/java-vectors.json")).unwrap()
+}
+
+#[track_caller]
+pub fn assert_mentions(error: &impl std::fmt::Display, parts: &[&str]) {
+    let message = error.to_string();
+    parts.iter().for_each(|part| assert!(message.contains(part), "{part:?} is not in: {message}"));
+}
+
+/// A processor made of a function and the state that it is given.
+pub struct Run<S, In, Out> {
+    pub state: S,
+    init: Init<S, In, Out>,
+    process: Process<S, In, Out>,
+    types: PhantomData<fn(In) -> Out>,
+}
+
+type Init<S, In, Out> = fn(&mut S, &mut Context<'_, Run<S, In, Out>>) -> Result<()>;
+type Process<S, In, Out> = fn(&mut S, &mut Context<'_, Run<S, In, Out>>, In) -> Result<()>;
+
+impl<S: Send + 'static, In: millbeck::AnyRecord, Out: Send + 'static> Processor
+    for Run<S, In, Out>
+{
+    type In = In;
+    type Out = Out;
+
+    fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
+        (self.init)(&mut self.state, ctx)
+    }
+
+    fn process(&mut self, ctx: &mut Context<'_, Self>, record: In) -> Result<()> {
+        (self.process)(&mut self.state, ctx, record)
+    }
+}
+
+pub fn run_with_init<S: Clone + Send + Sync, In, Out>(
+    state: S,
+    init: Init<S, In, Out>,
+    process: Process<S, In, Out>,
+) -> impl Fn() -> Run<S, In, Out> + Send + Sync {
+    move || Run { state: state.clone(), init, process, types: PhantomData }
+}
+
+pub fn run<S: Clone + Send + Sync, In, Out>(
+    state: S,
+    process: Process<S, In, Out>,
+) -> impl Fn() -> Run<S, In, Out> + Send + Sync {
+    run_with_init(state, |_, _| Ok(()), process)
+}
+
+/// `input` -> the processor "step" -> `output`.
+pub fn through<P: Processor<In = Text, Out = Text>>(
+    input: &str,
+    output: &str,
+    new: impl Fn() -> P + Send + Sync + 'static,
+) -> Topology {
+    let mut builder = Topology::builder();
+    let source = builder.source(input, Utf8, Utf8);
+    let step = builder.processor("step", source).build(new);
+    builder.sink(output, step, Utf8, Utf8);
+    builder.build().unwrap()
+}
+
+pub fn counts_store() -> StoreBuilder<Counts> {
+    StoreBuilder::key_value("counts", Utf8, I64)
+}
+
+/// Counts by key, and forwards each change of the store.
+pub fn count(
+    builder: &mut TopologyBuilder,
+    input: Node<Text>,
+    store: &Store<Counts>,
+) -> Node<Record<String, i64>> {
+    let mut node = builder.processor("count", input);
+    let counts = node.attach(store);
+    node.build(run_with_init(
+        counts,
+        |counts, ctx| {
+            ctx.on_change(*counts, |_, ctx, change: Record<_, Change<i64>>| {
+                ctx.forward(change.map_value(|count| count.new.unwrap()))
+            })
+        },
+        |counts, ctx, record: Text| {
+            let count = ctx.store(*counts).get(&record.key)?.unwrap_or(0);
+            ctx.store(*counts).put(&record.key, &(count + 1))
+        },
+    ))
+}
+
+pub fn counting(
+    input: &str,
+    output: &str,
+    store: StoreBuilder<Counts>,
+) -> (Topology, Store<Counts>) {
+    let mut builder = Topology::builder();
+    let store = builder.store(store);
+    let source = builder.source(input, Utf8, Utf8);
+    let counted = count(&mut builder, source, &store);
+    builder.sink(output, counted, Utf8, I64);
+    (builder.build().unwrap(), store)
+}

@@ -77,7 +77,7 @@ async fn storm(guarantee: Guarantee, seed: u64) -> (Bed, String, i64) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn exactly_once_no_fault_loses_or_doubles_a_record() {
-    let run = async |seed| {
+    let run = |seed| async move {
         let (bed, output, each) = storm(Guarantee::ExactlyOnce, seed).await;
         bed.assert_counted(&output, 10, each).await;
     };
@@ -86,7 +86,7 @@ async fn exactly_once_no_fault_loses_or_doubles_a_record() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn at_least_once_no_fault_loses_a_record() {
-    let run = async |seed| {
+    let run = |seed| async move {
         let (bed, output, each) = storm(Guarantee::AtLeastOnce, seed).await;
         let counts = bed.counts(&output).await;
         assert!(

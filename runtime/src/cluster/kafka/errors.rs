@@ -1,12 +1,16 @@
 //! What librdkafka says, turned into our logs and errors.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use millbeck_core::{Error, ErrorKind};
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+/// A client complains of a broker that is down many times a second.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Anything not known to be permanent is worth another try from the last commit.
 pub(super) fn from_code(doing: &str, code: Code, detail: &str) -> Error {
@@ -90,13 +94,21 @@ pub(super) fn from_kafka(doing: &str, error: &KafkaError) -> Error {
 
 /// Logs a client's complaints, and keeps the last: a call that times out does not say why.
 #[derive(Default)]
-pub(super) struct Listener {
-    complaint: Mutex<Option<String>>,
+pub(super) struct Listener(Mutex<Complaints>);
+
+#[derive(Default)]
+struct Complaints {
+    latest: Option<String>,
+    warned: Option<Instant>,
 }
 
 impl Listener {
+    fn complaints(&self) -> MutexGuard<'_, Complaints> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn take_complaint(&self) -> Option<String> {
-        self.complaint.lock().unwrap_or_else(PoisonError::into_inner).take()
+        self.complaints().latest.take()
     }
 }
 
@@ -113,12 +125,18 @@ impl ClientContext for Listener {
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        // This one repeats at every attempt, and only sums up the others.
-        if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
-            tracing::warn!(target: "librdkafka", "{reason}");
-            *self.complaint.lock().unwrap_or_else(PoisonError::into_inner) =
-                Some(reason.to_owned());
+        // This one only sums up the others.
+        if error.rdkafka_error_code() == Some(Code::AllBrokersDown) {
+            return;
         }
+        let mut complaints = self.complaints();
+        if complaints.warned.is_none_or(|warned| warned.elapsed() >= WARNING_INTERVAL) {
+            complaints.warned = Some(Instant::now());
+            tracing::warn!(target: "librdkafka", "{reason}");
+        } else {
+            tracing::debug!(target: "librdkafka", "{reason}");
+        }
+        complaints.latest = Some(reason.to_owned());
     }
 }
 

@@ -19,7 +19,7 @@ fn assemble(
     fixed: Pairs<'_>,
 ) -> ClientConfig {
     let mut settings = ClientConfig::new();
-    settings.set("reconnect.backoff.ms", "50").set("reconnect.backoff.max.ms", "1000");
+    settings.set("reconnect.backoff.max.ms", "1000");
     let users =
         config.client_properties(client).iter().map(|(key, value)| (key.as_str(), value.as_str()));
     for (key, value) in defaults.iter().copied().chain(users).chain(fixed.iter().copied()) {

@@ -46,7 +46,7 @@ impl Application {
         let config = Arc::new(config);
         let disk = open_disk(config.clone()).await?;
         let joined = async {
-            let cluster = cluster::connect(&config).await?;
+            let cluster = cluster::connect(&config);
             let topics = prepare_topics(&*cluster, &topology, &config).await?;
             let member = cluster.join(&control_topic(&config)).await?;
             Ok::<_, Error>((cluster, topics, member))

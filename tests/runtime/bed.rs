@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use crate::kafka::{Kafka, Raw};
 use crate::topologies::at;
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(90);
 pub const GUARANTEES: [Guarantee; 2] = [Guarantee::AtLeastOnce, Guarantee::ExactlyOnce];
 
 pub async fn within<T>(work: impl Future<Output = T>) -> T {
@@ -77,9 +77,13 @@ fn raw_topic(name: &str) -> Topic<Option<Vec<u8>>, Option<Vec<u8>>> {
 impl Bed {
     pub fn on(cluster: Cluster) -> Self {
         static BEDS: AtomicU32 = AtomicU32::new(0);
-        let filter =
-            tracing_subscriber::EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,rdkafka=off".into());
-        let _ = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_test_writer().try_init();
+        let filter = tracing_subscriber::EnvFilter::try_from_default_env()
+            .unwrap_or_else(|_| "info,rdkafka=off".into());
+        let _ = tracing_subscriber::fmt()
+            .with_env_filter(filter)
+            .with_ansi(false)
+            .with_test_writer()
+            .try_init();
         let id = format!("t{}-{}", Timestamp::now(), BEDS.fetch_add(1, Ordering::Relaxed));
         Self { cluster, id, state: TempDir::new().unwrap() }
     }

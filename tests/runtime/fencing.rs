@@ -212,8 +212,8 @@ fn be_frozen(group: &Group) {
         group.transact(&GroupMetadata::of(&member).unwrap(), Offset::Offset(offset)).is_ok()
     };
     assert_eq!(group.transact(&old, Offset::Offset(1)), Err(Code::UnknownMemberId));
-    // Just woken: it has not polled, so it has not rejoined.
-    poll_until(&[], || member_id(&member) != old_id && fresh_is_accepted(2));
+    // Nothing has claimed any task again, and yet the broker soon takes its commits.
+    poll_until(&[&member], || member_id(&member) != old_id && fresh_is_accepted(2));
     group.await_seat(&member, &[]);
     assert_ne!(member_id(&member), old_id);
     assert_eq!(group.transact(&old, Offset::Offset(3)), Err(Code::UnknownMemberId));

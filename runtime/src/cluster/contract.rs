@@ -59,7 +59,7 @@ impl Fixture {
         } else {
             config.memory_cluster(&MemoryCluster::new())
         };
-        let cluster = connect(&Arc::new(config.build().unwrap())).await.unwrap();
+        let cluster = connect(&Arc::new(config.build().unwrap()));
         let data = TopicPartition::new(format!("{name}-data"), 0);
         cluster.create_topics(vec![spec(&name, 1), spec(&data.topic, 2)]).await.unwrap();
         eventually(async || cluster.extent(&data).await.ok()).await;

@@ -32,11 +32,11 @@ pub(crate) fn evicted(member_id: &str) -> Error {
     )
 }
 
-pub(crate) async fn connect(config: &Arc<Config>) -> Result<Arc<dyn Cluster>> {
-    Ok(match &config.memory {
+pub(crate) fn connect(config: &Arc<Config>) -> Arc<dyn Cluster> {
+    match &config.memory {
         Some(cluster) => Arc::new(memory::Connection::new(cluster, config)),
-        None => Arc::new(kafka::Connection::open(config).await?),
-    })
+        None => Arc::new(kafka::Connection::new(config)),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

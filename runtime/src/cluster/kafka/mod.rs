@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::executor::block_on;
-use millbeck_core::{Error, TopicPartition};
+use millbeck_core::{Error, ErrorKind, TopicPartition};
 use rdkafka::admin::{
     AdminClient, AdminOptions, NewTopic, OwnedResourceSpecifier, ResourceSpecifier,
     TopicReplication,
@@ -21,6 +21,7 @@ use rdkafka::admin::{
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use tokio::sync::Mutex;
 
 use self::errors::{Listener, from_code, from_kafka};
 use super::{
@@ -54,12 +55,31 @@ fn partition_list<'a>(
     Ok(list)
 }
 
-/// A client that only asks questions, on its own thread.
-struct Inquirer(Blocking<KafkaConsumer>);
+/// Gives up on a call that outlasts its own `timeout`. librdkafka can lose a request, and then waits
+/// for its answer for ever. The client is of no further use after that.
+async fn watchdog<T>(
+    timeout: Duration,
+    call: impl Future<Output = Result<T>>,
+) -> Result<Result<T>> {
+    const GRACE: Duration = Duration::from_secs(3);
+    tokio::time::timeout(timeout + GRACE, call).await.map_err(|_| {
+        let message = format!("the Kafka client did not return from a call within {timeout:?}");
+        Error::new(ErrorKind::Unavailable, message)
+    })
+}
+
+/// A client that only asks questions, one at a time, on its own thread.
+struct Inquirer {
+    settings: ClientConfig,
+    timeout: Duration,
+    /// Made when it is first needed, and again after it got stuck.
+    client: Mutex<Option<Blocking<KafkaConsumer>>>,
+}
 
 impl Inquirer {
-    async fn spawn(name: &str, settings: ClientConfig) -> Result<Self> {
-        Ok(Self(Blocking::spawn(name, move || new_consumer(&settings)).await?))
+    fn new(settings: ClientConfig, config: &Config) -> Self {
+        // A question may wait behind one whose asker has gone.
+        Self { settings, timeout: config.request_timeout() * 2, client: Mutex::new(None) }
     }
 
     async fn ask<T: Send + 'static>(
@@ -77,7 +97,15 @@ impl Inquirer {
                 _ => error,
             })
         };
-        self.0.call(ask).await
+        let mut slot = self.client.lock().await;
+        let client = match &mut *slot {
+            Some(client) => client,
+            None => {
+                let settings = self.settings.clone();
+                slot.insert(Blocking::spawn("inquire", move || new_consumer(&settings)).await?)
+            }
+        };
+        watchdog(self.timeout, client.call(ask)).await.inspect_err(|_| *slot = None)?
     }
 }
 
@@ -90,10 +118,12 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub async fn open(config: &Arc<Config>) -> Result<Self> {
-        let metadata = Inquirer::spawn("metadata", settings::metadata(config)).await?;
-        let offsets = Inquirer::spawn("offsets", settings::offsets(config)).await?;
-        Ok(Self { config: config.clone(), metadata, offsets })
+    pub fn new(config: &Arc<Config>) -> Self {
+        Self {
+            config: config.clone(),
+            metadata: Inquirer::new(settings::metadata(config), config),
+            offsets: Inquirer::new(settings::offsets(config), config),
+        }
     }
 
     /// The admin client is short-lived: it is rarely needed, and nothing can drain its events.
@@ -110,7 +140,9 @@ impl Connection {
         };
         let options =
             move || AdminOptions::new().request_timeout(timeout).operation_timeout(timeout);
-        Blocking::spawn("admin", create).await?.call(move |admin| work(admin, &options())).await
+        let admin = Blocking::spawn("admin", create).await?;
+        watchdog(self.config.request_timeout(), admin.call(move |admin| work(admin, &options())))
+            .await?
     }
 }
 

@@ -18,7 +18,7 @@ use rdkafka::producer::{
 use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
 
 use super::errors::{Listener, from_code, from_kafka};
-use super::{KafkaConsumer, settings};
+use super::{KafkaConsumer, settings, watchdog};
 use crate::blocking::Blocking;
 use crate::cluster::{CommittedOffset, Producer, Result, evicted};
 use crate::config::Config;
@@ -243,6 +243,7 @@ fn offset_list(offsets: &[(TopicPartition, CommittedOffset)]) -> KafkaResult<Top
 
 pub(super) struct KafkaProducer {
     sender: Blocking<Sender>,
+    timeout: Duration,
     /// Cuts short a wait on the thread, whose outcome nobody wants any more.
     abandoned: Arc<AtomicBool>,
 }
@@ -276,7 +277,8 @@ impl KafkaProducer {
             }
             Ok(sender)
         };
-        Ok(Self { sender: Blocking::spawn("produce", create).await?, abandoned })
+        let sender = watchdog(timeout, Blocking::spawn("produce", create)).await??;
+        Ok(Self { sender, timeout, abandoned })
     }
 }
 
@@ -296,7 +298,8 @@ impl Producer for KafkaProducer {
         member_id: &str,
     ) -> Result<()> {
         let member_id = member_id.to_owned();
-        self.sender.call(move |sender| sender.commit(&offsets, &member_id)).await
+        watchdog(self.timeout, self.sender.call(move |sender| sender.commit(&offsets, &member_id)))
+            .await?
     }
 
     async fn abort(&mut self) {
@@ -305,8 +308,8 @@ impl Producer for KafkaProducer {
             sender.abort();
             Ok(())
         };
-        // If the thread is gone, so is the producer.
-        let _ = self.sender.call(abort).await;
+        // If it does not get through, the next producer with this id does the same.
+        let _ = tokio::time::timeout(ABORT_TIMEOUT, self.sender.call(abort)).await;
     }
 }
 

@@ -117,6 +117,9 @@ pub(super) fn producer(config: &Config, transactional_id: Option<&str>) -> Clien
         // A transaction that follows another at once is told to retry; the wait doubles from here.
         ("retry.backoff.ms", "2"),
         ("retry.backoff.max.ms", "1000"),
+        // After bootstrapping again, librdkafka can wait for ever on a coordinator that it has
+        // dropped. A producer that finds no broker is replaced anyway.
+        ("metadata.recovery.strategy", "none"),
     ];
     let max_bytes = config.task.max_record_bytes.to_string();
     let timeout = if transactional_id.is_some() {

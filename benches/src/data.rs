@@ -113,7 +113,12 @@ impl Broker {
             .set("fetch.queue.backoff.ms", "5")
             .set("isolation.level", "read_committed");
         let observer = Observer(config.create()?);
-        observer.committed()?;
+        // A new broker takes a moment to load its group coordinator.
+        let deadline = Instant::now() + TIMEOUT;
+        while let Err(error) = observer.committed() {
+            ensure!(Instant::now() < deadline, error);
+            std::thread::sleep(Duration::from_millis(100));
+        }
         Ok(observer)
     }
 }

@@ -114,7 +114,7 @@ impl Takeover<'_> {
                 .then_some("it is so old that it may have missed tombstones"),
         });
         if let Some(reason) = unfit {
-            tracing::warn!(task = %self.task, "rebuilding the store {name:?} from {:?}: {reason}", changelog.topic);
+            tracing::warn!("rebuilding the store {name:?} from {:?}: {reason}", changelog.topic);
             self.instance.count(|stats| stats.rebuilt_stores += 1);
         }
         if unfit.is_some() || store.mark().is_none() {
@@ -165,7 +165,7 @@ impl Takeover<'_> {
         }
         let store = &mut self.state.stores[index];
         store.set_mark(Mark { position: mark.position, ..end });
-        tracing::info!(task = %self.task, store = &*store.spec().name, from = first, to = mark.position, replayed, "restored");
+        tracing::info!(store = &*store.spec().name, from = first, to = mark.position, replayed, "restored");
         Ok(())
     }
 }

@@ -14,8 +14,12 @@ public final class StreamsSide {
     // There is one stream thread.
     private static long seen;
     private static long total;
+    private static boolean copies;
 
-    /** Reports progress, and asks for the last commit rather than idle until its interval is over. */
+    /**
+     * Reports progress, and asks for the last commit rather than idle until its interval is over.
+     * It also does the work of `map`, so that metering adds no node there.
+     */
     private static final class Meter extends ContextualFixedKeyProcessor<byte[], byte[], byte[]> {
         @Override
         public void process(FixedKeyRecord<byte[], byte[]> record) {
@@ -26,20 +30,20 @@ public final class StreamsSide {
                 System.out.println("done");
                 context().commit();
             }
-            context().forward(record);
+            context().forward(copies ? record.withValue(record.value().clone()) : record);
         }
     }
 
     public static void main(String[] args) {
-        String workload = args[0];
+        copies = args[0].equals("map");
         String id = args[3];
         total = Arrays.stream(args).skip(5).mapToLong(Long::parseLong).sum();
 
         StreamsBuilder builder = new StreamsBuilder();
         KStream<byte[], byte[]> input =
             builder.stream("input", Consumed.with(Serdes.ByteArray(), Serdes.ByteArray())).processValues(Meter::new);
-        if (workload.equals("map")) {
-            input.mapValues(value -> value.clone()).to(id, Produced.with(Serdes.ByteArray(), Serdes.ByteArray()));
+        if (copies) {
+            input.to(id, Produced.with(Serdes.ByteArray(), Serdes.ByteArray()));
         } else {
             input.groupByKey().count().toStream().to(id, Produced.with(Serdes.ByteArray(), Serdes.Long()));
         }

@@ -13,17 +13,15 @@ use crate::job::{INPUT, Job, Progress, Workload, name};
 type Raw = Record<Vec<u8>, Vec<u8>>;
 
 /// Reports progress, and asks for the last commit rather than idle until its interval is over.
+#[derive(Clone)]
 struct Meter {
     progress: Arc<Progress>,
     ends: Vec<i64>,
     uncounted: i64,
 }
 
-impl Processor for Meter {
-    type In = Raw;
-    type Out = Raw;
-
-    fn process(&mut self, ctx: &mut Context<'_, Self>, record: Raw) -> Result<()> {
+impl Meter {
+    fn note(&mut self, ctx: &mut Context<'_, impl Processor>) {
         self.uncounted += 1;
         let last = ctx.origin().is_some_and(|at| at.offset + 1 == self.ends[at.partition as usize]);
         if (last || self.uncounted == 1000)
@@ -31,36 +29,40 @@ impl Processor for Meter {
         {
             ctx.request_commit();
         }
-        ctx.forward(record)
     }
 }
 
-struct CopyValue;
+struct CopyValue(Meter);
 
 impl Processor for CopyValue {
     type In = Raw;
     type Out = Raw;
 
     fn process(&mut self, ctx: &mut Context<'_, Self>, record: Raw) -> Result<()> {
+        self.0.note(ctx);
         let copy = std::hint::black_box(&record.value).clone();
         ctx.forward(record.with_value(copy))
     }
 }
 
-struct Count(KeyValue<Vec<u8>, i64>);
+struct Count {
+    meter: Meter,
+    counts: KeyValue<Vec<u8>, i64>,
+}
 
 impl Processor for Count {
     type In = Raw;
     type Out = Record<Vec<u8>, i64>;
 
     fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
-        ctx.on_change(self.0, |_, ctx, change: Record<_, Change<i64>>| {
+        ctx.on_change(self.counts, |_, ctx, change: Record<_, Change<i64>>| {
             ctx.forward(change.map_value(|count| count.new.unwrap_or(0)))
         })
     }
 
     fn process(&mut self, ctx: &mut Context<'_, Self>, record: Raw) -> Result<()> {
-        let mut counts = ctx.store(self.0);
+        self.meter.note(ctx);
+        let mut counts = ctx.store(self.counts);
         let count = counts.get(&record.key)?.unwrap_or(0);
         counts.put(&record.key, &(count + 1))
     }
@@ -68,23 +70,19 @@ impl Processor for Count {
 
 fn topology(job: &Job) -> Result<Topology> {
     let mut builder = Topology::builder();
-    let (progress, ends) = (Arc::new(Progress::new(job)), job.ends.clone());
+    let meter =
+        Meter { progress: Arc::new(Progress::new(job)), ends: job.ends.clone(), uncounted: 0 };
     let input = builder.source(INPUT, Bytes, Bytes);
-    let input = builder.processor("meter", input).build(move || Meter {
-        progress: progress.clone(),
-        ends: ends.clone(),
-        uncounted: 0,
-    });
     match job.workload {
         Workload::Map => {
-            let copies = builder.processor("copy", input).build(|| CopyValue);
+            let copies = builder.processor("copy", input).build(move || CopyValue(meter.clone()));
             builder.sink(job.application_id.as_str(), copies, Bytes, Bytes);
         }
         Workload::Count => {
             let store = builder.store(StoreBuilder::key_value("counts", Bytes, I64).with_cache());
             let mut count = builder.processor("count", input);
             let counts = count.attach(&store);
-            let updates = count.build(move || Count(counts));
+            let updates = count.build(move || Count { meter: meter.clone(), counts });
             builder.sink(job.application_id.as_str(), updates, Bytes, I64);
         }
     }

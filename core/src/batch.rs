@@ -22,6 +22,7 @@ pub struct RawRecord<'a> {
 
 impl RawRecord<'_> {
     /// The record's size as message size limits count it, rounded up.
+    #[inline]
     pub fn wire_size(&self) -> usize {
         let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
         RECORD_FRAMING + length(self.key) + length(self.value) + header_size(&self.headers)
@@ -29,6 +30,7 @@ impl RawRecord<'_> {
 
     /// Moves a timestamp of 0, which librdkafka would replace with the current time, to 1. On an
     /// `internal` topic, [`unescape_timestamp`](Self::unescape_timestamp) undoes that.
+    #[inline]
     pub fn escape_timestamp(&mut self, internal: bool) {
         if self.timestamp == Timestamp::EPOCH {
             self.timestamp = Timestamp::from_millis(1);
@@ -46,7 +48,11 @@ impl RawRecord<'_> {
     }
 }
 
+#[inline]
 fn header_size(headers: &Headers) -> usize {
+    if headers.is_empty() {
+        return 0;
+    }
     let sizes = headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len));
     sizes.sum::<usize>() + headers.len() * HEADER_FRAMING
 }
@@ -62,8 +68,9 @@ pub struct Batch<Tag> {
 #[derive(Clone, Debug)]
 struct Slot<Tag> {
     start: usize,
-    key_length: Option<u32>,
-    value_length: Option<u32>,
+    /// -1 for null, as on the wire.
+    key_length: i32,
+    value_length: i32,
     timestamp: Timestamp,
     headers: Headers,
     tag: Tag,
@@ -92,18 +99,16 @@ impl<Tag> Batch<Tag> {
     }
 
     /// Copies a record in. Kafka's size limits keep its key and value under 2 GiB.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, record: RawRecord<'_>, tag: Tag) {
-        let start = self.bytes.len();
-        let mut append = |bytes: &[u8]| {
-            self.bytes.extend_from_slice(bytes);
-            bytes.len() as u32
-        };
-        let key_length = record.key.map(&mut append);
-        let value_length = record.value.map(&mut append);
-        self.header_bytes += header_size(&record.headers);
-        let RawRecord { timestamp, headers, .. } = record;
+        let RawRecord { key, value, timestamp, headers } = record;
+        let length = |bytes: Option<&[u8]>| bytes.map_or(-1, |bytes| bytes.len() as i32);
+        let (start, key_length, value_length) = (self.bytes.len(), length(key), length(value));
+        self.header_bytes += header_size(&headers);
+        // The slot goes first: behind the copies, it would wait for their cache misses.
         self.slots.push(Slot { start, key_length, value_length, timestamp, headers, tag });
+        self.bytes.extend_from_slice(key.unwrap_or_default());
+        self.bytes.extend_from_slice(value.unwrap_or_default());
     }
 
     /// The record at `index`, and its tag.
@@ -117,15 +122,14 @@ impl<Tag> Batch<Tag> {
         self.slots.iter().map(|slot| (slot.record(&self.bytes), &slot.tag))
     }
 
-    /// The same records, each with the tag that `retag` makes of its key and its old tag.
+    /// The same records, each with the tag that `retag` makes of its old one.
     pub fn try_retag<New, E>(
         self,
-        mut retag: impl FnMut(Option<&[u8]>, Tag) -> Result<New, E>,
+        mut retag: impl FnMut(Tag) -> Result<New, E>,
     ) -> Result<Batch<New>, E> {
         let Self { bytes, slots: old, header_bytes } = self;
         let mut slots = Vec::with_capacity(old.len());
         for slot in old {
-            let key = slot.key(&bytes);
             let Slot { start, key_length, value_length, timestamp, headers, tag } = slot;
             slots.push(Slot {
                 start,
@@ -133,7 +137,7 @@ impl<Tag> Batch<Tag> {
                 value_length,
                 timestamp,
                 headers,
-                tag: retag(key, tag)?,
+                tag: retag(tag)?,
             });
         }
         Ok(Batch { bytes, slots, header_bytes })
@@ -157,16 +161,12 @@ impl<Tag> Batch<Tag> {
 
 impl<Tag> Slot<Tag> {
     #[inline]
-    fn key<'a>(&self, bytes: &'a [u8]) -> Option<&'a [u8]> {
-        self.key_length.map(|length| &bytes[self.start..][..length as usize])
-    }
-
-    #[inline]
     fn record<'a>(&self, bytes: &'a [u8]) -> RawRecord<'a> {
-        let value_start = self.start + self.key_length.unwrap_or(0) as usize;
+        let part =
+            |start: usize, length: i32| Some(&bytes[start..][..usize::try_from(length).ok()?]);
         RawRecord {
-            key: self.key(bytes),
-            value: self.value_length.map(|length| &bytes[value_start..][..length as usize]),
+            key: part(self.start, self.key_length),
+            value: part(self.start + self.key_length.max(0) as usize, self.value_length),
             timestamp: self.timestamp,
             headers: self.headers.clone(),
         }

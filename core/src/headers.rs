@@ -51,10 +51,12 @@ impl Headers {
     }
 
     /// Whether there are no headers.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.as_slice().is_empty()
     }
 
+    #[inline]
     fn as_slice(&self) -> &[Header] {
         self.0.as_deref().map_or(&[], Vec::as_slice)
     }

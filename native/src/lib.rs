@@ -5,6 +5,7 @@
 //! |---|---|
 //! | [`Queue`] | It reads one message a call, at several times the cost |
 //! | [`GroupMetadata`] | It hides the member id that a transaction is about to be fenced by |
+//! | [`TopicHandle`] | It allocates the topic's name and looks it up, under a lock, for each record |
 //! | [`flush`] | It polls in steps of 100 ms, and does not cut `linger.ms` short |
 //! | [`describe_topics`] | It has no topic ids, which tell a recreated topic from the old one |
 
@@ -15,6 +16,7 @@ use std::{ptr, slice};
 
 use rdkafka::client::Client;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::producer::ProducerContext;
 use rdkafka::types::RDKafkaErrorCode as Code;
 use rdkafka::{ClientContext, TopicPartitionList, bindings as c};
 
@@ -279,6 +281,51 @@ impl GroupMetadata {
             );
             check(Owned(error, c::rd_kafka_error_destroy).0)
         }
+    }
+}
+
+/// A producer's topic, looked up once.
+pub struct TopicHandle<'a, C: ClientContext>(Owned<c::rd_kafka_topic_t>, &'a Client<C>);
+
+impl<'a, C: ProducerContext<DeliveryOpaque = usize>> TopicHandle<'a, C> {
+    /// `None` if the name is not valid.
+    pub fn new(producer: &'a Client<C>, topic: &str) -> Option<Self> {
+        let name = c_string(topic).ok()?;
+        // SAFETY: the client outlives the handle, and librdkafka copies the name.
+        let topic =
+            unsafe { c::rd_kafka_topic_new(producer.native_ptr(), name.as_ptr(), ptr::null_mut()) };
+        (!topic.is_null()).then(|| Self(Owned(topic, c::rd_kafka_topic_destroy), producer))
+    }
+
+    /// Queues a record that has no headers, with 0 as its delivery's opaque. Tells whether it could.
+    #[inline]
+    pub fn produce(
+        &self,
+        partition: i32,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        timestamp: i64,
+    ) -> bool {
+        use c::rd_kafka_vtype_t as v;
+        let parts = |bytes: Option<&[u8]>| {
+            bytes.map_or((ptr::null(), 0), |bytes| (bytes.as_ptr(), bytes.len()))
+        };
+        let ((key, key_length), (value, value_length)) = (parts(key), parts(value));
+        // SAFETY: each argument has the type that its tag calls for, and the bytes are copied.
+        #[rustfmt::skip]
+        let outcome = unsafe {
+            c::rd_kafka_producev(
+                self.1.native_ptr(),
+                v::RD_KAFKA_VTYPE_RKT, self.0.0,
+                v::RD_KAFKA_VTYPE_PARTITION, partition,
+                v::RD_KAFKA_VTYPE_MSGFLAGS, c::RD_KAFKA_MSG_F_COPY,
+                v::RD_KAFKA_VTYPE_KEY, key, key_length,
+                v::RD_KAFKA_VTYPE_VALUE, value, value_length,
+                v::RD_KAFKA_VTYPE_TIMESTAMP, timestamp,
+                v::RD_KAFKA_VTYPE_END,
+            )
+        };
+        outcome == c::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR
     }
 }
 

@@ -232,7 +232,7 @@ impl Actor {
             }
             // Reading the clock costs as much as a cheap record, so only slow records each pay for it.
             steps += 1;
-            if (steps < 8 || steps.is_multiple_of(8)) && began.elapsed() >= SLICE {
+            if (steps < 32 || steps.is_multiple_of(32)) && began.elapsed() >= SLICE {
                 break true;
             }
         };

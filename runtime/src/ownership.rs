@@ -14,7 +14,7 @@ use millbeck_core::{Batch, Error, ErrorKind, RawRecord, TaskId, Timestamp, Topic
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Group, Member, Purpose, Result, evicted, is_transient};
+use crate::cluster::{Group, Member, ProducerSpec, Purpose, Result, evicted, is_transient};
 use crate::config::Guarantee;
 use crate::instance::Instance;
 use crate::layout::control_topic;
@@ -198,7 +198,9 @@ impl Ownership {
             if let Ok(Report { transactional_id: Some(id), tasks, .. }) = report
                 && !tasks.is_empty()
             {
-                self.member.producer(Some(id)).await?;
+                self.member
+                    .producer(ProducerSpec { transactional_id: Some(id), tracks: false })
+                    .await?;
             }
             tombstones.push((member_id, None));
         }
@@ -237,7 +239,7 @@ impl Ownership {
                 0,
             );
         }
-        let mut producer = self.member.producer(None).await?;
+        let mut producer = self.member.producer(ProducerSpec::default()).await?;
         producer.send(self.control.topic.clone(), records, false).await?;
         producer.flush().await.map(drop)
     }

@@ -13,7 +13,7 @@ use tracing::Instrument;
 
 use crate::actor::{self, Local, Stage};
 use crate::checkpoint::{Budget, Checkpoints};
-use crate::cluster::{Consumer, Member, Producer, Purpose, Result};
+use crate::cluster::{Consumer, Member, Producer, ProducerSpec, Purpose, Result};
 use crate::instance::Instance;
 use crate::ownership::Ownership;
 use crate::topics::Topics;
@@ -58,9 +58,13 @@ impl Clients {
         ownership.confirm().await?;
         let (layout, tasks) = (instance.layout(), &ownership.held);
         let partitions = tasks.iter().flat_map(|&task| layout.inputs_of(task)).count();
+        let mut stores = instance.topology.sub_topologies().iter().flat_map(|sub| &sub.stores);
+        let tracks = stores.any(|store| store.changelog_config.is_some());
+        let producer =
+            ProducerSpec { transactional_id: ownership.transactional_id.clone(), tracks };
         Ok(Self {
             // This settles the previous round's transaction, before any task asks where it stands.
-            producer: member.producer(ownership.transactional_id.clone()).await?,
+            producer: member.producer(producer).await?,
             input: instance.cluster.consumer(Purpose::Input, partitions).await?,
             restore: instance.cluster.consumer(Purpose::Restore, tasks.len()).await?,
         })

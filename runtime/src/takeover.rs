@@ -165,7 +165,13 @@ impl Takeover<'_> {
         }
         let store = &mut self.state.stores[index];
         store.set_mark(Mark { position: mark.position, ..end });
-        tracing::info!(store = &*store.spec().name, from = first, to = mark.position, replayed, "restored");
+        tracing::info!(
+            store = &*store.spec().name,
+            from = first,
+            to = mark.position,
+            replayed,
+            "restored"
+        );
         Ok(())
     }
 }

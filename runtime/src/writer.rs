@@ -100,10 +100,9 @@ impl Writer {
     /// Tells whether it ended with a last commit.
     async fn commit_repeatedly(&mut self, orders: watch::Receiver<Order>) -> Result<bool> {
         let interval = self.instance.config.commit_interval.max(Duration::from_millis(1));
-        let mut due = Instant::now() + interval;
         loop {
-            self.write_until(due, orders.clone()).await?;
-            due = Instant::now() + interval;
+            // As in Java, the interval runs from the end of one commit to the start of the next.
+            self.write_until(Instant::now() + interval, orders.clone()).await?;
             let last = *orders.borrow() >= Order::Finish;
             if !self.gather_epochs(last, orders.clone()).await? {
                 return Ok(false);
@@ -244,7 +243,7 @@ impl Writer {
     /// Sends changelog records, waits until everything is acknowledged, and gives the changelogs' ends.
     async fn log(&mut self, changelogs: Changelogs) -> Result<HashMap<TopicPartition, i64>> {
         for (at, records) in changelogs.into_iter().filter(|(_, records)| !records.is_empty()) {
-            let records = records.try_retag(|_, ()| Ok::<_, Error>(at.partition))?;
+            let records = records.try_retag(|()| Ok::<_, Error>(at.partition))?;
             self.producer.send(at.topic, records, true).await?;
         }
         self.producer.flush().await

@@ -20,7 +20,7 @@ impl<K: Send + 'static, V: Send + 'static> Codec<K, V> {
     }
 
     /// Decodes a record.
-    #[inline]
+    #[inline(always)]
     pub fn decode(&self, raw: RawRecord<'_>) -> Result<Record<K, V>> {
         let key = decode(&*self.key, raw.key).context("the key")?;
         let value = decode(&*self.value, raw.value).context("the value")?;
@@ -28,7 +28,7 @@ impl<K: Send + 'static, V: Send + 'static> Codec<K, V> {
     }
 
     /// Encodes a record into `buffers`, which are reused from one record to the next.
-    #[inline]
+    #[inline(always)]
     pub fn encode<'a>(
         &self,
         record: &Record<K, V>,

@@ -20,7 +20,7 @@ pub(crate) struct Halted;
 pub(crate) struct Parcel<'a>(&'a mut dyn Any);
 
 impl Parcel<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn open<T: 'static>(self) -> T {
         let record = self.0.downcast_mut::<Option<T>>().and_then(Option::take);
         record.expect("the builder's types allow an edge only between nodes that agree")
@@ -89,7 +89,7 @@ pub(crate) struct Flow<'a> {
 
 impl<'a> Flow<'a> {
     /// Splits `node` off from what follows it. `steps` is a tail of the task's steps.
-    #[inline]
+    #[inline(always)]
     pub fn enter(
         graph: &'a SubTopology,
         node: usize,
@@ -117,7 +117,7 @@ impl<'a> Flow<'a> {
     }
 
     /// The last child gets the original, so a straight chain copies nothing.
-    #[inline]
+    #[inline(always)]
     pub fn forward<T: 'static>(&mut self, port: usize, record: T) -> Result<(), Halted> {
         self.check()?;
         let port = &self.plan().ports[port];
@@ -128,7 +128,7 @@ impl<'a> Flow<'a> {
         self.hand(last, record)
     }
 
-    #[inline]
+    #[inline(always)]
     fn hand<T: 'static>(&mut self, child: usize, record: T) -> Result<(), Halted> {
         let (step, mut flow) = Flow::enter(self.graph, child, self.downstream, self.env);
         step.accept(&mut flow, Parcel(&mut Some(record)))
@@ -142,16 +142,21 @@ impl<'a> Flow<'a> {
     }
 
     /// Whether the task may go on.
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self) -> Result<(), Halted> {
-        if let Some(fault) = self.env.storage_fault.take() {
-            self.env.failure = Some(Failure { error: self.locate(fault), restart: false });
+        if self.env.storage_fault.get().is_some() {
+            self.take_up_storage_fault();
         }
         if self.env.failure.is_some() { Err(Halted) } else { Ok(()) }
     }
 
+    #[cold]
+    fn take_up_storage_fault(&mut self) {
+        self.env.failure = self.env.storage_fault.take().map(|fault| self.locate(fault).into());
+    }
+
     /// Puts a node's error to the policy, unless it is only the echo of one further downstream.
-    #[inline]
+    #[inline(always)]
     pub fn settle(
         &mut self,
         outcome: anyhow::Result<()>,
@@ -159,12 +164,12 @@ impl<'a> Flow<'a> {
         what: &str,
     ) -> Result<(), Halted> {
         self.check()?;
-        outcome.or_else(|cause| self.judge(Error::new(kind, what).caused_by(cause)))
+        outcome.or_else(|cause| self.judge(kind, what, cause))
     }
 
     #[cold]
-    fn judge(&mut self, error: Error) -> Result<(), Halted> {
-        let error = self.locate(error);
+    fn judge(&mut self, kind: ErrorKind, what: &str, cause: anyhow::Error) -> Result<(), Halted> {
+        let error = self.locate(Error::new(kind, what).caused_by(cause));
         let reaction = self.env.settings.error_policy.decide(&error);
         if reaction == Reaction::Skip {
             self.skip(error);

@@ -76,6 +76,7 @@ impl Input {
         self.position
     }
 
+    #[inline]
     pub fn is_hungry(&self) -> bool {
         self.head.is_none() && self.cursor == self.fetched.records.len()
     }
@@ -135,6 +136,7 @@ impl Input {
     }
 
     /// Asked while another input has a record. An empty buffer does not mean an empty partition.
+    #[inline]
     pub fn wait(&mut self, max_idle: Duration, now: Timestamp) -> Wait {
         if self.head.is_some() {
             return Wait::No;

@@ -226,7 +226,8 @@ impl Task {
         let heads = self.inputs.iter().enumerate();
         let (_, earliest) =
             heads.filter_map(|(index, input)| Some((input.head_timestamp()?, index))).min()?;
-        let Some(max_idle) = self.env.settings.max_idle else { return Some(earliest) };
+        let waits = self.env.settings.max_idle.filter(|_| self.inputs.len() > 1);
+        let Some(max_idle) = waits else { return Some(earliest) };
         let mut lagging = false;
         for input in &mut self.inputs {
             match input.wait(max_idle, self.env.now) {
@@ -283,6 +284,7 @@ impl Task {
     }
 
     /// The size of the output that has not been taken.
+    #[inline]
     pub fn output_bytes(&self) -> usize {
         self.env.output.bytes()
     }

@@ -2,12 +2,12 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use indexmap::IndexMap;
-use millbeck_core::partitioner::partition_for_key;
 use millbeck_core::{Batch, Error, RawRecord};
 
 /// How an output record finds its partition. The task does not know how many a topic has.
 pub(crate) enum Route {
-    ByKey,
+    /// The key's hash, taken while the key is in the processor's cache. `None` for a null key.
+    Hash(Option<u32>),
     Custom(Box<dyn FnOnce(u32) -> Result<u32, Error> + Send>),
 }
 
@@ -22,10 +22,9 @@ impl TopicOutput {
     /// Tags each record with its partition. Those with a null key all go to the partition that
     /// `spread` picks, so the caller should vary it.
     pub fn partition(self, partitions: u32, spread: u32) -> Result<Batch<u32>, Error> {
-        self.records.try_retag(|key, route| match (route, key) {
-            (Route::Custom(choose), _) => choose(partitions),
-            (Route::ByKey, Some(key)) => Ok(partition_for_key(key, partitions)),
-            (Route::ByKey, None) => Ok(spread % partitions),
+        self.records.try_retag(|route| match route {
+            Route::Hash(hash) => Ok(hash.unwrap_or(spread) % partitions),
+            Route::Custom(choose) => choose(partitions),
         })
     }
 }
@@ -34,21 +33,30 @@ impl TopicOutput {
 #[derive(Default)]
 pub(crate) struct Output {
     topics: IndexMap<Arc<str>, Batch<Route>, foldhash::fast::RandomState>,
+    /// The place of the topic written last, which is likely to be the next one too.
+    latest: usize,
     bytes: usize,
 }
 
 impl Output {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, topic: &str, record: RawRecord<'_>, route: Route) {
-        let batch = match self.topics.get_index_of(topic) {
-            Some(index) => &mut self.topics[index],
-            None => self.topics.entry(topic.into()).or_default(),
-        };
+        if self.topics.get_index(self.latest).is_none_or(|(latest, _)| **latest != *topic) {
+            self.select(topic);
+        }
+        let batch = &mut self.topics[self.latest];
         let before = batch.size();
         batch.push(record, route);
         self.bytes += batch.size() - before;
     }
 
+    fn select(&mut self, topic: &str) {
+        let known = self.topics.get_index_of(topic);
+        self.latest =
+            known.unwrap_or_else(|| self.topics.insert_full(topic.into(), Batch::default()).0);
+    }
+
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.bytes
     }

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
+use millbeck_core::partitioner::hash_key;
 use millbeck_core::{Codec, Error, ErrorKind, Record, Timestamp, catch_panic, check_name};
 
 use super::{Destination, Role, repartition_topic};
@@ -156,9 +157,10 @@ impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
         let mut raw = self.codec.encode(&record, env.buffers.get_mut())?;
         raw.escape_timestamp(self.internal);
         check_size(&raw, &self.topic, env.settings.max_record_bytes)?;
-        let route = failure.map_or(Route::ByKey, |(partitioner, failure)| {
-            custom_route(partitioner, record, failure)
-        });
+        let route = match failure {
+            Some((partitioner, failure)) => custom_route(partitioner, record, failure),
+            None => Route::Hash(raw.key.map(hash_key)),
+        };
         env.output.push(&self.topic, raw, route);
         Ok(())
     }

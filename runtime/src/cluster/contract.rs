@@ -73,7 +73,8 @@ impl Fixture {
 
     async fn producer(&self, transactional_id: Option<&str>) -> Box<dyn Producer> {
         let id = transactional_id.map(|id| format!("{}-{id}", self.name));
-        eventually(async || self.member.producer(id.clone()).await.ok()).await
+        let spec = ProducerSpec { transactional_id: id, tracks: true };
+        eventually(async || self.member.producer(spec.clone()).await.ok()).await
     }
 
     async fn write(

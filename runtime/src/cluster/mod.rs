@@ -134,12 +134,19 @@ pub(crate) struct Seat {
     pub fault: Option<Error>,
 }
 
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ProducerSpec {
+    pub transactional_id: Option<String>,
+    /// Whether it can track records. That takes a delivery report for every record, which has a cost.
+    pub tracks: bool,
+}
+
 #[async_trait]
 pub(crate) trait Member: Send + Sync {
     fn seat(&self) -> watch::Receiver<Seat>;
 
     /// With a transactional id, this first fences that id's previous producer and ends its transaction.
-    async fn producer(&self, transactional_id: Option<String>) -> Result<Box<dyn Producer>>;
+    async fn producer(&self, spec: ProducerSpec) -> Result<Box<dyn Producer>>;
 
     async fn leave(&self);
 }

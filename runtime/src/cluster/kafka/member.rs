@@ -14,7 +14,7 @@ use super::errors::{from_code, from_kafka};
 use super::producer::KafkaProducer;
 use super::{KafkaConsumer, new_consumer, settings};
 use crate::blocking::{spawn_thread, thread_gone};
-use crate::cluster::{Member, Producer, Result, Seat, is_transient};
+use crate::cluster::{Member, Producer, ProducerSpec, Result, Seat, is_transient};
 use crate::config::Config;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -82,10 +82,8 @@ impl Member for GroupMember {
         self.seat.clone()
     }
 
-    async fn producer(&self, transactional_id: Option<String>) -> Result<Box<dyn Producer>> {
-        Ok(Box::new(
-            KafkaProducer::spawn(&self.config, transactional_id, self.consumer.clone()).await?,
-        ))
+    async fn producer(&self, spec: ProducerSpec) -> Result<Box<dyn Producer>> {
+        Ok(Box::new(KafkaProducer::spawn(&self.config, spec, self.consumer.clone()).await?))
     }
 
     async fn leave(&self) {

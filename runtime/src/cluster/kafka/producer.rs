@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use millbeck_core::{Batch, Error, Headers, RawRecord, TopicPartition};
-use millbeck_native::GroupMetadata;
+use millbeck_native::{GroupMetadata, TopicHandle};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
@@ -20,11 +20,12 @@ use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
 use super::errors::{Listener, from_code, from_kafka};
 use super::{KafkaConsumer, settings, watchdog};
 use crate::blocking::Blocking;
-use crate::cluster::{CommittedOffset, Producer, Result, evicted};
+use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, evicted};
 use crate::config::Config;
 
 /// How long a wait for deliveries goes without looking for a reason to stop.
 const WAIT_STEP: Duration = Duration::from_millis(50);
+const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(2);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 const TRACKED: usize = 1;
 
@@ -135,8 +136,16 @@ impl Sender {
     fn send(&mut self, topic: &str, records: &Batch<u32>, track: bool) -> Result<()> {
         self.check(Instant::now())?;
         self.begin()?;
+        let handle = TopicHandle::new(self.producer.client(), topic);
         for (index, (record, &partition)) in records.iter().enumerate() {
             let RawRecord { key, value, timestamp, headers } = record;
+            let tracked = track && index + 1 == records.len();
+            // The short way takes most records. The long one takes the rest, and says what is wrong.
+            if let Some(handle) = handle.as_ref().filter(|_| headers.is_empty() && !tracked)
+                && handle.produce(partition.cast_signed(), key, value, timestamp.as_millis())
+            {
+                continue;
+            }
             let mut record = BaseRecord {
                 topic,
                 partition: Some(partition.cast_signed()),
@@ -144,7 +153,7 @@ impl Sender {
                 payload: value,
                 timestamp: Some(timestamp.as_millis()),
                 headers: native_headers(&headers),
-                delivery_opaque: if track && index + 1 == records.len() { TRACKED } else { 0 },
+                delivery_opaque: if tracked { TRACKED } else { 0 },
             };
             let mut full_since = None;
             while let Err((error, returned)) = self.producer.send(record) {
@@ -156,7 +165,7 @@ impl Sender {
                         .on_partition(&TopicPartition::new(topic, partition)));
                 }
                 self.check(*full_since.get_or_insert_with(Instant::now))?;
-                millbeck_native::flush(self.producer.client(), Duration::from_millis(2));
+                std::thread::sleep(FULL_QUEUE_PAUSE);
                 record = returned;
             }
         }
@@ -251,11 +260,11 @@ pub(super) struct KafkaProducer {
 impl KafkaProducer {
     pub async fn spawn(
         config: &Config,
-        transactional_id: Option<String>,
+        spec: ProducerSpec,
         member: Weak<KafkaConsumer>,
     ) -> Result<Self> {
-        let settings = settings::producer(config, transactional_id.as_deref());
-        let transactional = transactional_id.is_some();
+        let settings = settings::producer(config, &spec);
+        let transactional = spec.transactional_id.is_some();
         let timeout =
             if transactional { config.transaction_timeout } else { config.delivery_timeout };
         let abandoned = Arc::<AtomicBool>::default();

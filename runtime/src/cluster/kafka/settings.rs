@@ -2,7 +2,7 @@
 
 use rdkafka::ClientConfig;
 
-use crate::cluster::Purpose;
+use crate::cluster::{ProducerSpec, Purpose};
 use crate::config::{Client, Config};
 
 /// What all partitions of one consumer may have fetched ahead, and the least and most for one.
@@ -109,10 +109,10 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, partitions: usize) -> 
     manual_consumer(config, client, role, &defaults, &fixed)
 }
 
-pub(super) fn producer(config: &Config, transactional_id: Option<&str>) -> ClientConfig {
+pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
+    let transactional_id = spec.transactional_id.as_deref();
     let defaults = [
         ("linger.ms", "100"),
-        ("batch.size", "262144"),
         ("queue.buffering.max.kbytes", "32768"),
         // A transaction that follows another at once is told to retry; the wait doubles from here.
         ("retry.backoff.ms", "2"),
@@ -130,6 +130,7 @@ pub(super) fn producer(config: &Config, transactional_id: Option<&str>) -> Clien
     let timeout = timeout.as_millis().to_string();
     let fixed = [
         ("acks", "all"),
+        ("delivery.report.only.error", if spec.tracks { "false" } else { "true" }),
         ("enable.idempotence", "true"),
         ("message.max.bytes", &max_bytes),
         ("message.timeout.ms", &timeout),

@@ -13,8 +13,8 @@ use super::MemoryCluster;
 use super::broker::StoredTopic;
 use super::producer::MemoryProducer;
 use crate::cluster::{
-    Cluster, CommittedOffset, Consumer, Feed, Group, Member, Producer, Purpose, Result, Seat,
-    TopicConfig, TopicInfo, TopicSpec,
+    Cluster, CommittedOffset, Consumer, Feed, Group, Member, Producer, ProducerSpec, Purpose,
+    Result, Seat, TopicConfig, TopicInfo, TopicSpec,
 };
 use crate::config::Config;
 
@@ -180,8 +180,8 @@ impl Member for MemoryMember {
         self.seat.subscribe()
     }
 
-    async fn producer(&self, transactional_id: Option<String>) -> Result<Box<dyn Producer>> {
-        Ok(Box::new(MemoryProducer::new(self.connection.clone(), self.seat(), transactional_id)))
+    async fn producer(&self, spec: ProducerSpec) -> Result<Box<dyn Producer>> {
+        Ok(Box::new(MemoryProducer::new(self.connection.clone(), self.seat(), spec)))
     }
 
     async fn leave(&self) {

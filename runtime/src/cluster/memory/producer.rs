@@ -9,13 +9,14 @@ use tokio::sync::watch;
 
 use super::broker::Broker;
 use super::{Connection, Fault};
-use crate::cluster::{CommittedOffset, Producer, Result, Seat, evicted};
+use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, Seat, evicted};
 
 pub(super) struct MemoryProducer {
     connection: Connection,
     seat: watch::Receiver<Seat>,
     /// The transactional id, and the epoch that this producer was given.
     identity: Option<(String, u64)>,
+    tracks: bool,
     ends: HashMap<TopicPartition, i64>,
     /// As with a real producer, a failed delivery shows only later.
     failure: Option<Error>,
@@ -26,16 +27,19 @@ fn injected(fault: Fault) -> Error {
 }
 
 impl MemoryProducer {
-    pub fn new(
-        connection: Connection,
-        seat: watch::Receiver<Seat>,
-        transactional_id: Option<String>,
-    ) -> Self {
-        let identity = transactional_id.map(|id| {
+    pub fn new(connection: Connection, seat: watch::Receiver<Seat>, spec: ProducerSpec) -> Self {
+        let identity = spec.transactional_id.map(|id| {
             let epoch = connection.cluster.change(|broker| broker.fence(&id));
             (id, epoch)
         });
-        Self { connection, seat, identity, ends: HashMap::new(), failure: None }
+        Self {
+            connection,
+            seat,
+            identity,
+            tracks: spec.tracks,
+            ends: HashMap::new(),
+            failure: None,
+        }
     }
 
     /// The transactional id, if there is one and it is still this producer's.
@@ -97,7 +101,7 @@ impl MemoryProducer {
             }
             let transaction = self.enlist(broker, &at)?;
             let end = broker.log(&at)?.append(record, transaction);
-            if track && index + 1 == records.len() {
+            if track && self.tracks && index + 1 == records.len() {
                 self.ends.insert(at, end);
             }
         }

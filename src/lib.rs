@@ -1,4 +1,77 @@
-//! Kafka Streams for Rust: stateful stream processing inside an async service.
+//! Kafka Streams for Rust: stateful stream processing on Apache Kafka, inside your own tokio service.
+//!
+//! Implement [`Processor`], declare stores with [`StoreBuilder`], and wire them into a [`Topology`].
+//! Test it with a [`TestDriver`] or on a [`MemoryCluster`], and run it as an [`Application`].
+//!
+//! ```
+//! use millbeck::serdes::{I64, Utf8};
+//! use millbeck::{Context, Processor, Record, Result, TestDriver, Timestamp, Topic, Topology};
+//!
+//! struct Length;
+//!
+//! impl Processor for Length {
+//!     type In = Record<String, String>;
+//!     type Out = Record<String, i64>;
+//!
+//!     fn process(&mut self, ctx: &mut Context<'_, Self>, record: Self::In) -> Result<()> {
+//!         ctx.forward(record.map_value(|text| text.len() as i64))
+//!     }
+//! }
+//!
+//! let mut builder = Topology::builder();
+//! let texts = builder.source("texts", Utf8, Utf8);
+//! let lengths = builder.processor("length", texts).build(|| Length);
+//! builder.sink("lengths", lengths, Utf8, I64);
+//!
+//! let mut driver = TestDriver::new(&builder.build()?)?;
+//! let text = Record::new("greeting".into(), "hello".into(), Timestamp::now());
+//! driver.pipe(&Topic::new("texts", Utf8, Utf8), text)?;
+//! assert_eq!(driver.read(&Topic::new("lengths", Utf8, I64))?[0].value, 5);
+//! # Result::<()>::Ok(())
+//! ```
+//!
+//! # Mistakes that do not compile
+//!
+//! A sink whose serdes are not those of its parent's records:
+//!
+//! ```compile_fail,E0271
+//! # use millbeck::{Topology, serdes::{I64, Utf8}};
+//! let mut builder = Topology::builder();
+//! let texts = builder.source("texts", Utf8, Utf8);
+//! builder.sink("numbers", texts, Utf8, I64);
+//! ```
+//!
+//! A processor that takes other records than its parent gives:
+//!
+//! ```compile_fail,E0271
+//! # use millbeck::{Context, Processor, Record, Result, Topology, serdes::Utf8};
+//! struct Numbers;
+//! impl Processor for Numbers {
+//!     type In = Record<String, i64>;
+//!     // ...
+//! #   type Out = ();
+//! #   fn process(&mut self, _: &mut Context<'_, Self>, _: Self::In) -> Result<()> { Ok(()) }
+//! }
+//! let mut builder = Topology::builder();
+//! let texts = builder.source("texts", Utf8, Utf8);
+//! builder.processor("numbers", texts).build(|| Numbers);
+//! ```
+//!
+//! A store kept open across `forward`, during which a child may write to it:
+//!
+//! ```compile_fail,E0499
+//! # use millbeck::{Context, KeyValue, Processor, Record, Result};
+//! # struct Keep(KeyValue<String, i64>);
+//! # impl Processor for Keep {
+//! #   type In = Record<String, i64>;
+//! #   type Out = Record<String, i64>;
+//! fn process(&mut self, ctx: &mut Context<'_, Self>, record: Self::In) -> Result<()> {
+//!     let mut store = ctx.store(self.0);
+//!     ctx.forward(record.clone())?;
+//!     store.put(&record.key, &record.value)
+//! }
+//! # }
+//! ```
 
 pub use anyhow::Result;
 pub use millbeck_core::partitioner::partition_for_key;
@@ -25,4 +98,15 @@ pub mod serdes {
     pub use millbeck_core::serdes::{
         Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Utf8, Uuid,
     };
+}
+
+/// The manual's samples, compiled and run as doctests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+    #[doc = include_str!("../docs/configuration.md")]
+    struct Configuration;
 }

@@ -23,9 +23,9 @@ use crate::blocking::Blocking;
 use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, evicted};
 use crate::config::Config;
 
-/// How long a wait for deliveries goes without looking for a reason to stop.
-const WAIT_STEP: Duration = Duration::from_millis(50);
-const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(2);
+const FLUSH_PULSE: Duration = Duration::from_millis(1);
+const DELIVERY_PAUSE: Duration = Duration::from_millis(3);
+const REBALANCE_PAUSE: Duration = Duration::from_millis(50);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 const TRACKED: usize = 1;
 
@@ -165,7 +165,7 @@ impl Sender {
                         .on_partition(&TopicPartition::new(topic, partition)));
                 }
                 self.check(*full_since.get_or_insert_with(Instant::now))?;
-                std::thread::sleep(FULL_QUEUE_PAUSE);
+                std::thread::sleep(DELIVERY_PAUSE);
                 record = returned;
             }
         }
@@ -174,8 +174,11 @@ impl Sender {
 
     fn flush(&self) -> Result<HashMap<TopicPartition, i64>> {
         let since = Instant::now();
-        while !millbeck_native::flush(self.producer.client(), WAIT_STEP) {
+        // In pulses: while it is flushing, librdkafka spins on any partition that has records
+        // waiting behind a request in flight.
+        while !millbeck_native::flush(self.producer.client(), FLUSH_PULSE) {
             self.check(since)?;
+            std::thread::sleep(DELIVERY_PAUSE);
         }
         self.check(Instant::now())?;
         Ok(std::mem::take(&mut self.producer.context().outcome().ends))
@@ -202,7 +205,7 @@ impl Sender {
                     }
                     outcome => return outcome.map_err(|error| from_kafka(DOING, &error)),
                 }
-                std::thread::sleep(WAIT_STEP);
+                std::thread::sleep(REBALANCE_PAUSE);
             }
         }
         let metadata = current().ok_or_else(|| evicted(member_id))?;

@@ -96,7 +96,7 @@ pub use millbeck_runtime::{
 /// Values to bytes and back. Those with a twin in Java's `Serdes` write the same bytes.
 pub mod serdes {
     pub use millbeck_core::serdes::{
-        Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Utf8, Uuid,
+        Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Unit, Utf8, Uuid,
     };
 }
 

@@ -7,6 +7,7 @@
 //! | [`GroupMetadata`] | It hides the member id that a transaction is about to be fenced by |
 //! | [`TopicHandle`] | It allocates the topic's name and looks it up, under a lock, for each record |
 //! | [`flush`] | It polls in steps of 100 ms, and does not cut `linger.ms` short |
+//! | [`describe_group`] | It asks every broker, and fails if any one is unreachable |
 //! | [`describe_topics`] | It has no topic ids, which tell a recreated topic from the old one |
 
 use std::ffi::{CStr, CString, c_char, c_void};
@@ -38,12 +39,11 @@ impl<T> Drop for Owned<T> {
 /// # Safety
 /// `text` is null, or a C string that stays valid during the call.
 unsafe fn string(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
     if text.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+        return String::new();
     }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
 /// # Safety
@@ -337,6 +337,35 @@ pub fn flush<C: ClientContext>(producer: &Client<C>, timeout: Duration) -> bool 
         == Code::NoError
 }
 
+/// Has `send` make one admin request, with the options and the queue that it is given, and gives the
+/// event that answers it.
+fn administer<C: ClientContext>(
+    client: &Client<C>,
+    timeout: Duration,
+    send: impl FnOnce(*const c::rd_kafka_AdminOptions_t, *mut c::rd_kafka_queue_t),
+) -> Result<Owned<c::rd_kafka_event_t>, Failure> {
+    let (client, mut complaint) = (client.native_ptr(), [0; 256]);
+    // SAFETY: the client is alive, we own all that is made here, and the event is checked for null.
+    unsafe {
+        let options =
+            c::rd_kafka_AdminOptions_new(client, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
+        let options = Owned(options, c::rd_kafka_AdminOptions_destroy);
+        let (text, room) = (complaint.as_mut_ptr(), complaint.len());
+        c::rd_kafka_AdminOptions_set_request_timeout(options.0, millis(timeout), text, room);
+        let queue = Owned(c::rd_kafka_queue_new(client), c::rd_kafka_queue_destroy);
+        send(options.0, queue.0);
+        let event = c::rd_kafka_queue_poll(queue.0, millis(timeout + Duration::from_secs(1)));
+        if event.is_null() {
+            return Err((Code::OperationTimedOut, "no answer".into()));
+        }
+        let event = Owned(event, c::rd_kafka_event_destroy);
+        match Code::from(c::rd_kafka_event_error(event.0)) {
+            Code::NoError => Ok(event),
+            code => Err((code, string(c::rd_kafka_event_error_string(event.0)))),
+        }
+    }
+}
+
 /// A topic's id and its partition count, or why they cannot be had.
 pub type Description = Result<(u128, usize), Failure>;
 
@@ -348,58 +377,57 @@ pub fn describe_topics<C: ClientContext>(
 ) -> Result<Vec<(String, Description)>, Failure> {
     let names = topics.iter().map(|topic| c_string(topic)).collect::<Result<Vec<_>, _>>()?;
     let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
-    let client = client.native_ptr();
-    // SAFETY: the client is alive. librdkafka copies the request's arguments, and everything that is
-    // read from the result belongs to `event`, which is checked first and dropped last.
+    // SAFETY: librdkafka copies the request's arguments. The event answers this kind of request, and
+    // owns all that is read from it.
     unsafe {
-        let collection =
+        let wanted =
             c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
-        let collection = Owned(collection, c::rd_kafka_TopicCollection_destroy);
-        let options =
-            c::rd_kafka_AdminOptions_new(client, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
-        let options = Owned(options, c::rd_kafka_AdminOptions_destroy);
-        let mut complaint = [0; 256];
-        c::rd_kafka_AdminOptions_set_request_timeout(
-            options.0,
-            millis(timeout),
-            complaint.as_mut_ptr(),
-            complaint.len(),
-        );
-        let queue = Owned(c::rd_kafka_queue_new(client), c::rd_kafka_queue_destroy);
-        c::rd_kafka_DescribeTopics(client, collection.0, options.0, queue.0);
-
-        let event =
-            Owned(c::rd_kafka_queue_poll(queue.0, millis(timeout * 2)), c::rd_kafka_event_destroy);
-        let result = if event.0.is_null() {
-            ptr::null()
-        } else {
-            c::rd_kafka_event_DescribeTopics_result(event.0)
-        };
-        if result.is_null() {
-            return Err((Code::OperationTimedOut, "no answer".into()));
-        }
-        match Code::from(c::rd_kafka_event_error(event.0)) {
-            Code::NoError => {}
-            code => return Err((code, string(c::rd_kafka_event_error_string(event.0)))),
-        }
-        let mut count = 0;
+        let wanted = Owned(wanted, c::rd_kafka_TopicCollection_destroy);
+        let event = administer(client, timeout, |options, queue| {
+            c::rd_kafka_DescribeTopics(client.native_ptr(), wanted.0, options, queue);
+        })?;
+        let (result, mut count) = (c::rd_kafka_event_DescribeTopics_result(event.0), 0);
         let first = c::rd_kafka_DescribeTopics_result_topics(result, &mut count);
         let describe = |&topic: &*const c::rd_kafka_TopicDescription_t| {
             let description = check(c::rd_kafka_TopicDescription_error(topic)).map(|()| {
                 let (id, mut partitions) = (c::rd_kafka_TopicDescription_topic_id(topic), 0);
                 c::rd_kafka_TopicDescription_partitions(topic, &mut partitions);
-                let halves = [
-                    c::rd_kafka_Uuid_most_significant_bits(id),
-                    c::rd_kafka_Uuid_least_significant_bits(id),
-                ];
-                (
-                    u128::from(halves[0].cast_unsigned()) << 64
-                        | u128::from(halves[1].cast_unsigned()),
-                    partitions,
-                )
+                let high = c::rd_kafka_Uuid_most_significant_bits(id).cast_unsigned();
+                let low = c::rd_kafka_Uuid_least_significant_bits(id).cast_unsigned();
+                (u128::from(high) << 64 | u128::from(low), partitions)
             });
             (string(c::rd_kafka_TopicDescription_name(topic)), description)
         };
         Ok(items(first, count).unwrap_or_default().iter().map(describe).collect())
+    }
+}
+
+/// Asks a group's coordinator whether the group is stable, and for its members' ids.
+pub fn describe_group<C: ClientContext>(
+    client: &Client<C>,
+    group: &str,
+    timeout: Duration,
+) -> Result<(bool, Vec<String>), Failure> {
+    use c::rd_kafka_consumer_group_state_t::RD_KAFKA_CONSUMER_GROUP_STATE_STABLE as STABLE;
+    let name = c_string(group)?;
+    // SAFETY: as in `describe_topics`.
+    unsafe {
+        let event = administer(client, timeout, |options, queue| {
+            c::rd_kafka_DescribeConsumerGroups(
+                client.native_ptr(),
+                &mut name.as_ptr(),
+                1,
+                options,
+                queue,
+            );
+        })?;
+        let (result, mut count) = (c::rd_kafka_event_DescribeConsumerGroups_result(event.0), 0);
+        let first = c::rd_kafka_DescribeConsumerGroups_result_groups(result, &mut count);
+        let Some(&[group]) = items(first, count) else { return Ok((false, Vec::new())) };
+        check(c::rd_kafka_ConsumerGroupDescription_error(group))?;
+        let members = (0..c::rd_kafka_ConsumerGroupDescription_member_count(group))
+            .map(|index| c::rd_kafka_ConsumerGroupDescription_member(group, index))
+            .map(|member| string(c::rd_kafka_MemberDescription_consumer_id(member)));
+        Ok((c::rd_kafka_ConsumerGroupDescription_state(group) == STABLE, members.collect()))
     }
 }

@@ -62,7 +62,7 @@ impl TestDriverBuilder {
             stamp: Stamp { timestamp: now, ..Stamp::default() },
             auto_commit,
         };
-        driver.on_every_task(|task| task.init(now), false)?;
+        driver.on_every_task(|task| task.init(now))?;
         Ok(driver)
     }
 }
@@ -123,7 +123,7 @@ impl TestDriver {
                 Error::new(ErrorKind::Topic, "no source reads this topic").on_topic(topic.name())
             );
         }
-        self.settle(false)
+        self.settle()
     }
 
     /// What has been written to a topic since the last call.
@@ -140,12 +140,21 @@ impl TestDriver {
     pub fn advance_wall_clock(&mut self, by: Duration) -> Result<(), Error> {
         let now = self.stamp.timestamp + by;
         self.stamp.timestamp = now;
-        self.on_every_task(|task| task.advance_to(now), false)
+        self.on_every_task(|task| task.advance_to(now))
     }
 
     /// Commits, which empties the record caches.
     pub fn commit(&mut self) -> Result<(), Error> {
-        self.on_every_task(|_| Ok(()), true)
+        // What one cache releases may fill another, which is emptied when all of it has arrived.
+        let mut moved = true;
+        while std::mem::take(&mut moved) {
+            for task in 0..self.tasks.len() {
+                self.collect(task, true)?;
+                moved |= !self.in_transit.is_empty();
+                self.settle()?;
+            }
+        }
+        Ok(())
     }
 
     /// Opens a store, to look into it or to fill it.
@@ -161,23 +170,22 @@ impl TestDriver {
     fn on_every_task(
         &mut self,
         act: impl Fn(&mut Task) -> Result<(), Failure>,
-        commit: bool,
     ) -> Result<(), Error> {
         for task in 0..self.tasks.len() {
             act(&mut self.tasks[task]).map_err(|failure| failure.error)?;
-            self.collect(task, commit)?;
+            self.collect(task, false)?;
         }
-        self.settle(commit)
+        self.settle()
     }
 
-    fn settle(&mut self, commit: bool) -> Result<(), Error> {
+    fn settle(&mut self) -> Result<(), Error> {
         while let Some(((index, input), fetched)) = self.in_transit.pop_front() {
             let task = &mut self.tasks[index];
             if task.is_hungry(input) {
                 task.offer(input, fetched);
             }
             while task.step().map_err(|failure| failure.error)? {}
-            self.collect(index, commit)?;
+            self.collect(index, false)?;
         }
         Ok(())
     }

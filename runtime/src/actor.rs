@@ -18,7 +18,7 @@ use crate::cluster::{Consumer, Feed};
 use crate::instance::Instance;
 use crate::query::Query;
 use crate::round::{Order, ordered};
-use crate::takeover::{Start, Takeover};
+use crate::takeover::{Latest, Start, Takeover};
 use crate::topics::Topics;
 use crate::writer::{ToTask, ToWriter};
 
@@ -31,6 +31,7 @@ const LONGEST_NAP: Duration = Duration::from_secs(1);
 pub(crate) struct Local {
     pub state: TaskState,
     pub checkpoints: Checkpoints,
+    pub latest: Latest,
 }
 
 /// What the actors of one round have in common.
@@ -56,7 +57,7 @@ pub(crate) async fn run(
     restore: Arc<dyn Consumer>,
     not_before: Option<tokio::time::Instant>,
 ) -> Local {
-    let Local { state, checkpoints } = &mut local;
+    let Local { state, checkpoints, latest } = &mut local;
     let (instance, topics, budget) = (&*stage.instance, &*stage.topics, stage.budget);
     let takeover = async {
         if let Some(restart) = not_before {
@@ -64,9 +65,18 @@ pub(crate) async fn run(
             // If the task fails again, the others lose only what they do from now on.
             instance.commit_wanted.notify_one();
         }
-        Takeover { instance, topics, task: id, budget, consumer: restore, state, checkpoints }
-            .run()
-            .await
+        Takeover {
+            instance,
+            topics,
+            task: id,
+            budget,
+            consumer: restore,
+            state,
+            checkpoints,
+            latest,
+        }
+        .run()
+        .await
     };
     let starts = tokio::select! {
         biased;
@@ -103,7 +113,7 @@ impl Actor {
     async fn run(
         stage: Stage,
         id: TaskId,
-        Local { state, checkpoints }: Local,
+        Local { state, checkpoints, latest }: Local,
         starts: Vec<Start>,
     ) -> Local {
         let graph = stage.instance.topology.sub_topologies()[id.sub_topology as usize].clone();
@@ -114,7 +124,9 @@ impl Actor {
             feeds.push(stage.input.read(partition, position.offset));
         }
         let (link, commands) = mpsc::unbounded_channel();
-        let outbox = VecDeque::from([ToWriter::Attach(id, link)]);
+        let mut outbox = VecDeque::from([ToWriter::Attach(id, link)]);
+        // Until it is committed, only this process knows where `latest` started.
+        outbox.extend((!latest.is_empty()).then_some(ToWriter::CommitWanted));
         let mut actor = Self {
             stage,
             id,
@@ -141,7 +153,7 @@ impl Actor {
             }
         }
         actor.publish_counts();
-        Local { state: actor.task.close(), checkpoints: actor.checkpoints }
+        Local { state: actor.task.close(), checkpoints: actor.checkpoints, latest }
     }
 
     async fn work(&mut self) -> Result<(), Failure> {

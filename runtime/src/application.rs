@@ -205,3 +205,9 @@ impl std::fmt::Debug for Application {
             .finish_non_exhaustive()
     }
 }
+
+impl Drop for Application {
+    fn drop(&mut self) {
+        self.closing.send_replace(true);
+    }
+}

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use crate::actor::Local;
 use crate::blocking::thread_gone;
 use crate::cluster::{Member, Result, evicted, is_transient};
+use crate::config::Config;
 use crate::instance::Instance;
 use crate::layout::control_topic;
 use crate::ownership::Ownership;
@@ -32,8 +33,10 @@ impl Backoff {
     const FIRST: Duration = Duration::from_millis(50);
     const LONGEST: Duration = Duration::from_secs(5);
 
-    fn after(previous: Option<Self>) -> Self {
-        let repeating = previous.filter(|previous| previous.until.elapsed() < Self::LONGEST);
+    /// A fault counts as a repeat if there has been no time for a commit since the last pause.
+    fn after(previous: Option<Self>, config: &Config) -> Self {
+        let memory = Self::LONGEST + config.commit_interval;
+        let repeating = previous.filter(|previous| previous.until.elapsed() < memory);
         let pause =
             repeating.map_or(Self::FIRST, |previous| (previous.pause * 2).min(Self::LONGEST));
         Self { pause, until: Instant::now() + pause }
@@ -53,8 +56,7 @@ pub(crate) struct Coordinator {
     clean: bool,
 }
 
-/// Ends when the application is closed or dropped.
-pub(crate) async fn closed(mut closing: watch::Receiver<bool>) {
+async fn closed(mut closing: watch::Receiver<bool>) {
     let _ = closing.wait_for(|closing| *closing).await;
 }
 
@@ -117,7 +119,8 @@ impl Coordinator {
             match outcome {
                 Err(error) if is_transient(&error) && !*self.closing.borrow() => {
                     tracing::warn!("going back to the last commit: {error}");
-                    let until = backoff.insert(Backoff::after(backoff)).until;
+                    let until =
+                        backoff.insert(Backoff::after(backoff, &self.instance.config)).until;
                     if unless_closed(&self.closing, tokio::time::sleep_until(until)).await.is_none()
                     {
                         return Ok(());
@@ -186,7 +189,7 @@ impl Coordinator {
         if !troubles.is_empty() {
             instance.count(|stats| stats.rollbacks += 1);
         }
-        judge(troubles, restarts)
+        judge(troubles, restarts, &instance.config)
     }
 
     /// Looks at the topics and the seat, and waits until the instance has tasks. `None` asks to be
@@ -279,19 +282,24 @@ async fn unless_closed<T>(
 
 /// Checkpoints and closes every file, even if one fails.
 async fn close_all(locals: impl IntoIterator<Item = Local>) -> Result<()> {
-    let closing = locals.into_iter().map(|Local { state, checkpoints }| checkpoints.close(state));
+    let closing =
+        locals.into_iter().map(|Local { state, checkpoints, .. }| checkpoints.close(state));
     futures::future::join_all(closing).await.into_iter().collect()
 }
 
 /// The first fatal error, or else the first transient one. A task that the policy restarts pauses by
 /// itself, and is no reason for the others to.
-fn judge(troubles: Vec<Trouble>, restarts: &mut HashMap<TaskId, Backoff>) -> Result<()> {
+fn judge(
+    troubles: Vec<Trouble>,
+    restarts: &mut HashMap<TaskId, Backoff>,
+    config: &Config,
+) -> Result<()> {
     let mut outcome = Ok(());
     for (task, failure) in troubles {
         match task.filter(|_| failure.restart) {
             Some(task) => {
                 tracing::warn!("restarting a task, by the error policy: {}", failure.error);
-                restarts.insert(task, Backoff::after(restarts.get(&task).copied()));
+                restarts.insert(task, Backoff::after(restarts.get(&task).copied(), config));
             }
             None if is_transient(&failure.error) => outcome = outcome.and(Err(failure.error)),
             None => return Err(failure.error),

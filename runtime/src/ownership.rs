@@ -110,7 +110,7 @@ impl Ownership {
 
     /// Ends once `held` has grown by some of `wanted`. Only the leader claims, so that rivals are rare.
     pub async fn grow(&mut self, wanted: &BTreeSet<TaskId>) -> Result<()> {
-        let mut settled = None;
+        let (mut settled, mut seat) = (None, self.member.seat());
         loop {
             match self.look(wanted, &mut settled).await {
                 Ok(true) => return Ok(()),
@@ -121,7 +121,10 @@ impl Ownership {
                 }
                 Err(error) => return Err(error),
             }
-            sleep(LOOK_INTERVAL).await;
+            tokio::select! {
+                () = sleep(LOOK_INTERVAL) => {}
+                Ok(()) = seat.changed() => {}
+            }
         }
     }
 
@@ -131,6 +134,10 @@ impl Ownership {
         wanted: &BTreeSet<TaskId>,
         settled: &mut Option<(Group, i64)>,
     ) -> Result<bool> {
+        // The client knows its id before the broker lists it, and a report from then could be buried.
+        if self.sequence == 0 && !self.instance.cluster.group().await?.has(&self.member_id) {
+            return Ok(false);
+        }
         self.report(self.held.clone()).await?;
         if self.held.is_superset(wanted) || !self.member.seat().borrow().leader {
             return Ok(false);

@@ -126,6 +126,7 @@ impl Round {
                         .map(|store| store.spec(&instance.config.task, task.partition)),
                 ),
                 checkpoints: Checkpoints::new(instance.clone(), task),
+                latest: HashMap::new(),
             });
             let actor = actor::run(stage.clone(), task, local, restore.clone(), not_before(task));
             actors.spawn(

@@ -1,5 +1,6 @@
 //! Brings a task to where the broker says that it stands: after a start, a move or a rollback alike.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +22,10 @@ use crate::topics::Topics;
 /// A restore that gets nothing for this long gives up, so that the topics are looked at again.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Where `latest` started in each partition that has no commit yet. Asking again after a rollback
+/// would pass over the records that have come meanwhile.
+pub(crate) type Latest = HashMap<TopicPartition, i64>;
+
 pub(crate) struct Takeover<'a> {
     pub instance: &'a Instance,
     pub topics: &'a Topics,
@@ -29,6 +34,7 @@ pub(crate) struct Takeover<'a> {
     pub consumer: Arc<dyn Consumer>,
     pub state: &'a mut TaskState,
     pub checkpoints: &'a mut Checkpoints,
+    pub latest: &'a mut Latest,
 }
 
 /// Where a task starts in one input.
@@ -65,12 +71,19 @@ impl Takeover<'_> {
             let extent = cluster.extent(&partition).await?;
             let committed = committed.as_ref().map(offsets::decode);
             let mut position = committed.unwrap_or_default();
-            if committed.is_none() || !(extent.start..=extent.end).contains(&position.offset) {
-                let source = &topology.sub_topologies()[self.task.sub_topology as usize].sources
-                    [topic.source];
-                let reset = source.offset_reset.unwrap_or(config.offset_reset);
+            let in_range = |offset: &i64| (extent.start..=extent.end).contains(offset);
+            if committed.is_some() && in_range(&position.offset) {
+                self.latest.remove(&partition);
+            } else if let Some(offset) = self.latest.get(&partition).copied().filter(in_range) {
+                position.offset = offset;
+            } else {
+                let sources = &topology.sub_topologies()[self.task.sub_topology as usize].sources;
+                let reset = sources[topic.source].offset_reset.unwrap_or(config.offset_reset);
                 position.offset =
                     reset_offset(self.instance, reset, &partition, committed, extent)?;
+                if reset == OffsetReset::Latest {
+                    self.latest.insert(partition.clone(), position.offset);
+                }
             }
             starts.push(Start { source: topic.source, partition, position });
         }

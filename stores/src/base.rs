@@ -24,7 +24,9 @@ impl Base {
             Self::Memory(map) => map.get(key).map(|value| read(value)),
             Self::Disk(None) => None,
             Self::Disk(Some(Snapshot(table))) => {
-                catch_panic(|| Ok(table.get(key)?))?.map(|value| read(value.value()))
+                let found = catch_panic(|| Ok(table.get(key)?))?;
+                // `read` stays outside: its panic is the user's.
+                catch_panic(|| Ok(found.as_ref().map(|value| value.value())))?.map(read)
             }
         })
     }

@@ -19,7 +19,13 @@ impl StateDirectory {
                 .caused_by(cause)
                 .advise("Set state.dir to a directory that this process may write to")
         };
-        fs::create_dir_all(&path).map_err(unusable)?;
+        let mut folders = fs::DirBuilder::new();
+        // The default state.dir is in the system's temporary directory, which everyone can read.
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
+        fs::create_dir_all(state_dir)
+            .and_then(|()| folders.recursive(true).create(&path))
+            .map_err(unusable)?;
         // An old lock file can be writable in a folder that is not.
         tempfile::tempfile_in(&path).map_err(unusable)?;
         let lock = File::create(path.join("lock")).map_err(unusable)?;

@@ -156,6 +156,8 @@ fn the_directory_has_one_user_at_a_time() {
     let first = StateDirectory::lock(directory.path(), "app").unwrap();
     let error = StateDirectory::lock(directory.path(), "app").err().unwrap();
     assert!(error.to_string().contains("locked by another instance"), "{error}");
+    let permissions = fs::metadata(directory.path().join("app/millbeck")).unwrap().permissions();
+    assert_eq!(std::os::unix::fs::PermissionsExt::mode(&permissions) & 0o077, 0);
     StateDirectory::lock(directory.path(), "another-app").unwrap();
     drop(first);
     StateDirectory::lock(directory.path(), "app").unwrap();

@@ -85,8 +85,9 @@ fn a_branch_of_another_processor_is_an_error() {
     let mut builder = Topology::builder();
     let source = builder.source("in", Utf8, Utf8);
     let mut first = builder.processor("first", source);
-    let (branch, _) = first.branch::<Text>();
+    let (branch, side) = first.branch::<Text>();
     let first = first.build(run((), |(), ctx, record: Text| ctx.forward(record)));
+    builder.sink("side", side, Utf8, Utf8);
     let _: millbeck::Node<()> = builder
         .processor("second", first)
         .build(run(branch, |branch, ctx, record| ctx.forward_to(*branch, record)));

@@ -1,7 +1,7 @@
 use std::fmt::Debug;
 
 use millbeck::serdes::{
-    Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Utf8, Uuid,
+    Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Unit, Utf8, Uuid,
 };
 use millbeck::{Headers, Record, Serde, TestDriver, Timestamp, Topic, Topology, partition_for_key};
 
@@ -70,6 +70,8 @@ fn keys_hash_to_javas_partitions() {
 fn bytes_that_do_not_fit_are_errors() {
     assert_mentions(&I64.deserialize(&[0; 4]).unwrap_err(), &["expected 8 bytes, found 4"]);
     assert!(I32.deserialize(&[]).is_err());
+    assert!(Unit.deserialize(&[0]).is_err());
+    agrees(Unit, Some(()), Some(""));
     assert!(Bool.deserialize(&[2]).is_err());
     assert!(Utf8.deserialize(&[0xff]).is_err());
     assert!(Uuid.deserialize(b"no uuid").is_err());
@@ -81,6 +83,7 @@ fn json_goes_through_serde_and_names_foreign_framing() {
     struct Order {
         cents: i64,
     }
+    agrees(Json::new(), Some(0.42000000000000004), Some(&hex::encode("0.42000000000000004")));
     agrees(Json::new(), Some(Order { cents: 5 }), Some(&hex::encode(r#"{"cents":5}"#)));
     assert_mentions(
         &Json::<Order>::new().deserialize(b"\0\0\0\0\x07{\"cents\":5}").unwrap_err(),

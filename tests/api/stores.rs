@@ -239,3 +239,25 @@ fn a_store_never_holds_what_its_changelog_would_refuse() {
     );
     assert_eq!(counts.get(&key).unwrap(), None);
 }
+
+#[test]
+fn one_commit_gives_one_update_behind_a_repartition_too() {
+    let mut builder = Topology::builder();
+    let first = builder.store(counts_store().with_cache());
+    let second = builder.store(StoreBuilder::key_value("keys", Utf8, I64).with_cache());
+    let source = builder.source("in", Utf8, Utf8);
+    let counted = count(&mut builder, source, &first);
+    let one_key = builder
+        .processor("rekey", counted)
+        .build(run((), |(), ctx, _| ctx.forward(text("all", "", 1))));
+    let moved = builder.repartition("moved", one_key, Utf8, Utf8);
+    let counted = count(&mut builder, moved, &second);
+    builder.sink("out", counted, Utf8, I64);
+    let mut driver =
+        TestDriver::builder(&builder.build().unwrap()).manual_commits().build().unwrap();
+    ["a", "b", "a", "c"]
+        .iter()
+        .for_each(|key| driver.pipe(&topic("in"), text(key, "", 1)).unwrap());
+    driver.commit().unwrap();
+    assert_eq!(values(driver.read(&Topic::new("out", Utf8, I64)).unwrap()), [3]);
+}

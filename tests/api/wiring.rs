@@ -1,4 +1,4 @@
-use millbeck::serdes::{I64, Utf8};
+use millbeck::serdes::{I64, Ignore, Utf8};
 use millbeck::{
     ErrorKind, Node, Repartition, Sink, Source, StoreBuilder, Topology, TopologyBuilder,
 };
@@ -98,7 +98,9 @@ fn build_names_every_mistake() {
         pass(&mut builder, "", source.clone()),
     );
     let _ = pass(&mut builder, "orphan", foreign_node);
-    builder.processor("unfinished", source.clone()).attach(&foreign_store);
+    let mut unfinished = builder.processor("unfinished", source.clone());
+    let _ = (unfinished.attach(&foreign_store), unfinished.branch::<Text>());
+    builder.store(StoreBuilder::key_value("set", Utf8, Ignore));
     let _ = builder.repartition("r", source.clone(), Utf8, Utf8);
     let _ = builder.repartition(Repartition::named("r").partitions(0), source, Utf8, Utf8);
 
@@ -122,6 +124,9 @@ fn build_names_every_mistake() {
             "the store \"theirs\" of \"unfinished\" comes from another builder",
             "two repartitions are named \"r\"",
             "needs at least one partition",
+            "a branch of \"unfinished\" has no child",
+            "the source \"r-repartition-source\" has no child",
+            "the store \"set\" could hold nothing",
         ],
     );
     assert_mentions(&Topology::builder().build().unwrap_err(), &["no source"]);

@@ -146,18 +146,16 @@ fn slow_count(
     builder.build().unwrap()
 }
 
-/// A self-signed certificate for 127.0.0.1, with its key, as PEM.
+/// A self-signed certificate for 127.0.0.1, with its key, as PEM and PKCS12.
 fn make_certificate(directory: &Path) {
-    let arguments = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem";
-    assert!(
-        Command::new("openssl")
-            .args(arguments.split(' '))
-            .current_dir(directory)
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    for arguments in [
+        "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem",
+        "pkcs12 -export -inkey key.pem -in cert.pem -passout pass:p12 -out both.p12",
+    ] {
+        let made =
+            Command::new("openssl").args(arguments.split(' ')).current_dir(directory).output();
+        assert!(made.unwrap().status.success());
+    }
     let both =
         ["key.pem", "cert.pem"].map(|name| std::fs::read_to_string(directory.join(name)).unwrap());
     std::fs::write(directory.join("both.pem"), both.concat()).unwrap();
@@ -184,7 +182,7 @@ async fn javas_tls_and_sasl_settings_work() {
     let bed = broker.bed();
     let (input, output) = bed.in_and_out(1).await;
     let (topology, _) = counting(&input, &output, counts_store());
-    let start = async |password: &str| {
+    let start = async |password: &str, stores: &str| {
         let file = broker.directory.path().join("client.properties");
         let client = format!(
             "bootstrap.servers=127.0.0.1:{secure}\nsecurity.protocol=SASL_SSL\nsasl.mechanism=PLAIN\nstart.timeout.ms=4000\n\
@@ -193,11 +191,29 @@ async fn javas_tls_and_sasl_settings_work() {
         std::fs::write(&file, client).unwrap();
         bed.try_start(&topology, |config| config.properties_file(file).unwrap()).await
     };
-    let error = start("wr0ng").await.unwrap_err();
+    let error = start("wr0ng", &stores).await.unwrap_err();
     assert_mentions(&error, &["Invalid username or password"]);
     assert!(!format!("{error:?}").contains("wr0ng"));
 
-    bed.produce_keys(&input, 2, 2).await;
-    finish(start("s3cret").await.unwrap()).await;
-    bed.assert_counted(&output, 2, 2).await;
+    let inline = |name| {
+        std::fs::read_to_string(format!("{directory}/{name}"))
+            .unwrap()
+            .trim()
+            .replace('\n', " \\\n  ")
+    };
+    let (key, certificate) = (inline("key.pem"), inline("cert.pem"));
+    let ways = [
+        stores.clone(),
+        format!(
+            "ssl.keystore.key={key}\nssl.keystore.certificate.chain={certificate}\nssl.truststore.certificates={certificate}"
+        ),
+        format!(
+            "ssl.keystore.location={directory}/both.p12\nssl.keystore.password=p12\nssl.ca.location={directory}/cert.pem"
+        ),
+    ];
+    for stores in ways {
+        bed.produce_keys(&input, 2, 1).await;
+        finish(start("s3cret", &stores).await.unwrap()).await;
+    }
+    bed.assert_counted(&output, 2, 3).await;
 }

@@ -101,7 +101,8 @@ async fn a_restore_waits_for_an_open_transaction_and_ends_on_aborted_records() {
     let (store, source) = (builder.store(counts_store()), builder.source(&*input, Utf8, Utf8));
     let counted = count(&mut builder, source, &store);
     builder.sink(&*output, counted, Utf8, millbeck::serdes::I64);
-    let _ = builder.source(&*other, Utf8, Utf8);
+    let source = builder.source(&*other, Utf8, Utf8);
+    let _: Node<()> = builder.processor("discard", source).build(run((), |(), _, _: Text| Ok(())));
     let application = bed.start(&builder.build().unwrap()).await;
     until(async || bed.broker().committed(&bed.id, &other).await.0 == Some(1)).await;
     assert_eq!(

@@ -21,8 +21,11 @@ async fn storm(guarantee: Guarantee, seed: u64) -> (Bed, String, i64) {
     let bed = Bed::on(Cluster::Memory(cluster.clone()));
     let (input, output) = bed.in_and_out(2).await;
     let mut builder = Topology::builder();
-    let store =
-        builder.store(if seed % 3 == 0 { counts_store().in_memory() } else { counts_store() });
+    let store = builder.store(if seed.is_multiple_of(3) {
+        counts_store().in_memory()
+    } else {
+        counts_store()
+    });
     let source = builder.source(&*input, Utf8, Utf8);
     let moved = builder.repartition("moved", source, Utf8, Utf8);
     let counted = count(&mut builder, moved, &store);
@@ -115,4 +118,48 @@ async fn at_least_once_a_close_does_not_commit_past_a_failed_delivery() {
 
     finish(bed.start_with(&topology, at_least_once).await).await;
     bed.assert_counted(&output, 1, 1).await;
+}
+
+#[tokio::test]
+async fn a_rollback_before_the_first_commit_does_not_move_latest_on() {
+    let cluster = MemoryCluster::new();
+    let bed = Bed::on(Cluster::Memory(cluster.clone()));
+    let (input, output) = bed.in_and_out(1).await;
+    bed.produce(&input, [raw("k", "before", 1)]).await;
+    (0..3).for_each(|_| cluster.inject(Fault::RefuseCommit));
+    let topology = through(&input, &output, run((), |(), ctx, record| ctx.forward(record)));
+    let application = bed
+        .start_with(&topology, |config| config.offset_reset(millbeck::OffsetReset::Latest))
+        .await;
+    until(async || application.stats().rollbacks > 0).await;
+    bed.produce(&input, [raw("k", "after", 1)]).await;
+    finish(application).await;
+    assert_eq!(bed.values(&output).await, ["after"]);
+}
+
+#[tokio::test]
+async fn a_damaged_page_is_never_skipped_as_a_bad_record() {
+    let bed = Bed::memory();
+    let (input, output) = bed.in_and_out(1).await;
+    let (topology, _) = counting(&input, &output, counts_store());
+    bed.produce_keys(&input, 3000, 1).await;
+    finish(bed.start(&topology).await).await;
+
+    // A page starts with four bytes of its own, and then the offsets of its keys and values.
+    let path = bed.state.path().join(&bed.id).join("millbeck/0_0.redb");
+    let mut file = std::fs::read(&path).unwrap();
+    let pages =
+        file.chunks_mut(4096).filter(|page| page.windows(10).any(|keys| keys == b"k1234k1235"));
+    assert!(pages.map(|page| page[4..600].fill(0x7f)).count() > 0);
+    std::fs::write(&path, file).unwrap();
+
+    bed.produce(&input, [raw("k1234", "", 1)]).await;
+    let application = bed
+        .start_with(&topology, |config| config.error_policy(millbeck::ErrorPolicy::skip()))
+        .await;
+    let error = within(application.drain()).await.unwrap_err();
+    assert_eq!(
+        (error.kind(), error.offset(), application.stats().skipped),
+        (millbeck::ErrorKind::Storage, Some(3000), 0)
+    );
 }

@@ -71,9 +71,9 @@ impl Group {
 
     /// `None` unless the group is stable.
     fn members(&self, client: &BaseConsumer) -> Option<Vec<String>> {
-        let list = client.fetch_group_list(Some(&self.name), PATIENCE).ok()?;
-        let group = list.groups().first().filter(|group| group.state() == "Stable")?;
-        Some(group.members().iter().map(|member| member.id().to_owned()).collect())
+        let (stable, members) =
+            millbeck_native::describe_group(client.client(), &self.name, PATIENCE).ok()?;
+        stable.then_some(members)
     }
 
     fn hold(&self, metadata: &GroupMetadata, offset: Offset) -> (BaseProducer, Result<(), Code>) {

@@ -167,7 +167,8 @@ async fn a_processor_can_ask_for_a_commit_and_close_makes_one(bed: Bed) {
     bed.produce(&input, [raw("k", "commit", 1)]).await;
     until(async || application.stats().commits == 1).await;
     bed.produce(&input, [raw("k", "plain", 1)]).await;
-    until(async || application.stats().processed == 2).await;
+    // At least once, output does not wait for a commit.
+    until(async || bed.records(&output).await.len() == 2).await;
     assert_eq!(application.stats().commits, 1);
     application.close().await.unwrap();
     assert_eq!(finish(bed.start_with(&topology, rarely_committing).await).await.processed, 0);
@@ -258,7 +259,8 @@ async fn a_dropped_application_closes(bed: Bed) {
     let (input, output) = bed.in_and_out(1).await;
     let (topology, _) = counting(&input, &output, counts_store());
     bed.produce_keys(&input, 1, 3).await;
-    let application = bed.start_with(&topology, rarely_committing).await;
+    let with_no_deadline = |config| rarely_committing(config).set("close.timeout.ms", 3_600_000);
+    let application = bed.start_with(&topology, with_no_deadline).await;
     until(async || application.stats().processed == 3).await;
     assert_mentions(
         &bed.try_start(&topology, |config| config).await.unwrap_err(),
@@ -266,5 +268,6 @@ async fn a_dropped_application_closes(bed: Bed) {
     );
     drop(application);
     let again = eventually(async || bed.try_start(&topology, rarely_committing).await.ok()).await;
-    assert_eq!(finish(again).await.processed, 0);
+    let stats = finish(again).await;
+    assert_eq!((stats.processed, stats.restored), (0, 0));
 }

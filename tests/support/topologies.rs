@@ -101,7 +101,7 @@ pub fn count(
     input: Node<Text>,
     store: &Store<Counts>,
 ) -> Node<Record<String, i64>> {
-    let mut node = builder.processor("count", input);
+    let mut node = builder.processor(store.name(), input);
     let counts = node.attach(store);
     node.build(run_with_init(
         counts,

@@ -7,7 +7,8 @@ use serde::de::DeserializeOwned;
 
 use super::Serde;
 
-/// Plain JSON, through `serde`.
+/// Plain JSON, through `serde`. JSON has no NaN or infinity: they are written as `null`, which does
+/// not read back as a number.
 pub struct Json<T>(PhantomData<fn() -> T>);
 
 impl<T> Json<T> {

@@ -83,3 +83,20 @@ impl Serde for Ignore {
         true
     }
 }
+
+/// `()` as zero bytes, which is not a null: the value for a store that is a set of keys.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unit;
+
+impl Serde for Unit {
+    type Item = ();
+
+    fn serialize(&self, (): &(), _out: &mut Vec<u8>) -> Result<()> {
+        Ok(())
+    }
+
+    fn deserialize(&self, bytes: &[u8]) -> Result<()> {
+        anyhow::ensure!(bytes.is_empty(), "expected 0 bytes, found {}", bytes.len());
+        Ok(())
+    }
+}

@@ -22,6 +22,8 @@ pub struct StorePlan {
     pub(crate) id: Id,
     pub(crate) persistent: bool,
     pub(crate) cached: bool,
+    /// Whether a serde writes nothing but null, so that every put would fail or delete.
+    pub(crate) always_null: bool,
     pub(crate) codec: Arc<dyn Any + Send + Sync>,
 }
 
@@ -65,10 +67,16 @@ impl<K: Send + 'static, V: Send + 'static> StoreBuilder<KeyValue<K, V>> {
             id: Id::fresh(),
             persistent: true,
             cached: false,
+            always_null: is_always_null(&key) || is_always_null(&value),
             codec: Arc::new(Codec::new(key, value)),
         };
         Self(Store { plan, kind: PhantomData })
     }
+}
+
+/// A type of no size has one value only.
+fn is_always_null<S: Serde>(serde: &S) -> bool {
+    size_of::<S::Item>() == 0 && serde.null().is_some_and(|item| serde.is_null(&item))
 }
 
 impl<S> StoreBuilder<S> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::node::Outlet;
-use super::{Id, NodePlan, Port, Role, SubTopology, Subscription, Topology};
+use super::{Id, MAIN_PORT, NodePlan, Port, Role, SubTopology, Subscription, Topology};
 use crate::store::StorePlan;
 
 /// A node as the builder holds it. Parents come before their children.
@@ -59,7 +59,22 @@ fn check_nodes(nodes: &[Draft], mistakes: &mut Vec<String>) {
         mistakes.push("it has no source".into());
     }
     let known: HashSet<Id> = nodes.iter().map(|node| node.id).collect();
-    for Draft { name, role, parents, .. } in nodes {
+    let used: HashSet<(Id, usize)> = nodes
+        .iter()
+        .flat_map(|node| &node.parents)
+        .map(|parent| (parent.node, parent.port))
+        .collect();
+    for Draft { id, name, role, parents, ports, .. } in nodes {
+        // A processor's main output may lead nowhere: it may have nothing to forward.
+        if matches!(role, Role::Source(_)) && !used.contains(&(*id, MAIN_PORT)) {
+            mistakes
+                .push(format!("the source {name:?} has no child, so its records would be dropped"));
+        }
+        if (MAIN_PORT + 1..*ports).any(|port| !used.contains(&(*id, port))) {
+            mistakes.push(format!(
+                "a branch of {name:?} has no child, so its records would be dropped"
+            ));
+        }
         if matches!(role, Role::Processor(None)) {
             mistakes.push(format!("the node {name:?} has no processor: finish it with `build`"));
         }
@@ -107,7 +122,10 @@ fn check_sources(nodes: &[Draft], mistakes: &mut Vec<String>) {
 
 fn check_stores(nodes: &[Draft], stores: &[StorePlan], mistakes: &mut Vec<String>) {
     let mut names = HashSet::new();
-    for StorePlan { id, name, .. } in stores {
+    for StorePlan { id, name, always_null, .. } in stores {
+        if *always_null {
+            mistakes.push(format!("the store {name:?} could hold nothing, as a serde writes only nulls: use `Unit`, not `Ignore`"));
+        }
         if !names.insert(name) {
             mistakes.push(format!("two stores are named {name:?}"));
         }

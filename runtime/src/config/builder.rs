@@ -7,7 +7,7 @@ use millbeck_processor::ErrorPolicy;
 use millbeck_processor::task::TaskSettings;
 use millbeck_processor::topology::OffsetReset;
 
-use super::keys::{self, RAW_PREFIX, Rule, TOPIC_PREFIX};
+use super::keys::{self, PREFIXES, RAW_PREFIX, Rule, TOPIC_PREFIX};
 use super::values::{INT, Mistakes, Properties};
 use super::{Client, Config, Guarantee, clients, file};
 use crate::cluster::memory::MemoryCluster;
@@ -55,6 +55,14 @@ impl ConfigBuilder {
         self
     }
 
+    /// Sets a client's key, which a narrower spelling from earlier must not override.
+    fn set_for_all(mut self, key: &str, value: impl fmt::Display) -> Self {
+        for (prefix, _) in PREFIXES {
+            self.properties.remove(&format!("{prefix}{key}"));
+        }
+        self.set(key, value)
+    }
+
     /// Passes a property straight to every librdkafka client, as `librdkafka.<key>` does. Those that
     /// safety rests on are refused.
     pub fn librdkafka(self, key: &str, value: impl fmt::Display) -> Self {
@@ -63,7 +71,7 @@ impl ConfigBuilder {
 
     /// `bootstrap.servers`: `host:port` pairs, separated by commas.
     pub fn bootstrap_servers(self, servers: &str) -> Self {
-        self.set("bootstrap.servers", servers)
+        self.set_for_all("bootstrap.servers", servers)
     }
 
     /// Runs on an in-memory cluster rather than on Kafka. Unless `state.dir` is set, the state goes
@@ -94,12 +102,12 @@ impl ConfigBuilder {
 
     /// `session.timeout.ms`: how long a silent instance keeps its tasks. The default is 10 s.
     pub fn session_timeout(self, timeout: Duration) -> Self {
-        self.set("session.timeout.ms", timeout.as_millis())
+        self.set_for_all("session.timeout.ms", timeout.as_millis())
     }
 
     /// `transaction.timeout.ms`. The default is 10 s.
     pub fn transaction_timeout(self, timeout: Duration) -> Self {
-        self.set("transaction.timeout.ms", timeout.as_millis())
+        self.set_for_all("transaction.timeout.ms", timeout.as_millis())
     }
 
     /// `max.task.idle.ms`: how long a task with input waits for another of its partitions that has
@@ -110,7 +118,7 @@ impl ConfigBuilder {
 
     /// `auto.offset.reset`, for sources that do not set their own.
     pub fn offset_reset(self, reset: OffsetReset) -> Self {
-        self.set("auto.offset.reset", name_of(reset, &RESETS))
+        self.set_for_all("auto.offset.reset", name_of(reset, &RESETS))
     }
 
     /// `false` turns every record cache off, as `statestore.cache.max.bytes=0` does.
@@ -164,6 +172,9 @@ impl ConfigBuilder {
         task.error_policy = self.error_policy;
         task.max_record_bytes =
             read.size(producer, "max.request.size", 1000..=1_000_000_000, task.max_record_bytes);
+        // A record that does not fit the producer's queue could never be sent.
+        let queue = read.size(producer, "buffer.memory", 1024..=i64::MAX, usize::MAX);
+        task.max_record_bytes = task.max_record_bytes.min(queue / 1024 * 1024);
         if let Some(idle) = read.number(all, "max.task.idle.ms", -1..=i64::MAX) {
             task.max_idle = u64::try_from(idle).ok().map(Duration::from_millis);
         }
@@ -212,6 +223,7 @@ impl ConfigBuilder {
                 0,
                 if exactly_once { 100 } else { 30_000 },
             ),
+            linger: read.millis(producer, "linger.ms", 0, 100),
             checkpoint_interval: read.millis(all, "checkpoint.interval.ms", 0, 60_000),
             purge_interval: read.millis(all, "repartition.purge.interval.ms", 0, 30_000),
             topic_check_interval: read.millis(all, "topics.check.interval.ms", 1, 10_000),
@@ -267,10 +279,9 @@ fn check_together(config: &Config, mistakes: &mut Mistakes) {
     }
 }
 
+// Until it is checked, even a key may be part of a secret.
 impl fmt::Debug for ConfigBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ConfigBuilder")
-            .field("keys", &self.properties.keys())
-            .finish_non_exhaustive()
+        f.debug_struct("ConfigBuilder").finish_non_exhaustive()
     }
 }

@@ -1,5 +1,7 @@
 //! Every key that a configuration may hold, and what becomes of it.
 
+use millbeck_core::check_name;
+
 use super::clients::Client;
 
 /// Whom a key concerns. A client's key may stand alone or behind that client's prefix.
@@ -77,20 +79,23 @@ const KEYS: &[(Scope, Rule, &str)] = &[
          ssl.keystore.password ssl.ca.location ssl.certificate.location ssl.key.location",
     ),
     (AnyClient, Renamed("socket.timeout.ms"), "request.timeout.ms"),
-    (AnyClient, Renamed("ssl.ca.pem"), "ssl.truststore.certificates"),
-    (AnyClient, Renamed("ssl.key.pem"), "ssl.keystore.key"),
-    (AnyClient, Renamed("ssl.certificate.pem"), "ssl.keystore.certificate.chain"),
     (
         AnyClient,
         Own,
         "sasl.jaas.config ssl.truststore.location ssl.truststore.type ssl.keystore.location ssl.keystore.type \
-         ssl.endpoint.identification.algorithm",
+         ssl.endpoint.identification.algorithm ssl.truststore.certificates ssl.keystore.key \
+         ssl.keystore.certificate.chain",
     ),
     (
         AnyClient,
         Ignored,
         "metric.reporters metrics.num.samples metrics.recording.level metrics.sample.window.ms send.buffer.bytes \
-         receive.buffer.bytes default.api.timeout.ms ssl.truststore.password",
+         receive.buffer.bytes default.api.timeout.ms ssl.truststore.password ssl.protocol ssl.enabled.protocols",
+    ),
+    (
+        AnyClient,
+        Refused("give OpenSSL's names to librdkafka.ssl.cipher.suites"),
+        "ssl.cipher.suites",
     ),
     (
         AnyClient,
@@ -109,12 +114,12 @@ const KEYS: &[(Scope, Rule, &str)] = &[
     (Consumer, Only(&["classic"]), "group.protocol"),
     (Consumer, Refused("the group is named by application.id"), "group.id"),
     (Consumer, Refused("Millbeck assigns tasks itself"), "partition.assignment.strategy"),
-    (Producer, Own, "transaction.timeout.ms delivery.timeout.ms max.request.size buffer.memory"),
     (
         Producer,
-        Same,
-        "linger.ms batch.size compression.type retries max.in.flight.requests.per.connection",
+        Own,
+        "transaction.timeout.ms delivery.timeout.ms max.request.size buffer.memory linger.ms",
     ),
+    (Producer, Same, "batch.size compression.type retries max.in.flight.requests.per.connection"),
     (Producer, Ignored, "max.block.ms"),
     (Producer, Only(&["all", "-1"]), "acks"),
     (Producer, Only(&["true"]), "enable.idempotence"),
@@ -204,6 +209,10 @@ pub(super) fn check(key: &str, value: &str) -> Result<Rule, String> {
     };
     match rule {
         _ if distance > 2 && key.starts_with(TOPIC_PREFIX) => Ok(Own),
+        // A password or a line of a private key that has slipped onto a line of its own.
+        _ if distance > 3 && !(key.contains('.') && check_name("key", key).is_ok()) => {
+            Err("a line has no known key, and is not shown in case it is part of a secret: end the line before it with a backslash to continue that".into())
+        }
         _ if nearest != key => Err(format!("{key:?} is not a known key: the nearest is {nearest}")),
         Only(values) if !values.iter().any(|only| only.eq_ignore_ascii_case(value)) => {
             Err(format!("{key} can only be {}", values.join(" or ")))

@@ -47,6 +47,7 @@ pub struct Config {
     pub(crate) uncommitted_max_bytes: usize,
     pub(crate) max_replay_records: usize,
     pub(crate) commit_interval: Duration,
+    pub(crate) linger: Duration,
     pub(crate) checkpoint_interval: Duration,
     pub(crate) purge_interval: Duration,
     pub(crate) topic_check_interval: Duration,

@@ -4,6 +4,12 @@ use regex::Regex;
 
 use super::values::Properties;
 
+const INLINE_PEM: [(&str, &str); 3] = [
+    ("ssl.truststore.certificates", "ssl.ca.pem"),
+    ("ssl.keystore.key", "ssl.key.pem"),
+    ("ssl.keystore.certificate.chain", "ssl.certificate.pem"),
+];
+
 pub(super) fn translate(java: &Properties, native: &mut Properties) -> Result<(), String> {
     let mut set = |key: &str, value: &str| drop(native.insert(key.to_owned(), value.to_owned()));
     if let Some(algorithm) = java.get("ssl.endpoint.identification.algorithm") {
@@ -11,6 +17,9 @@ pub(super) fn translate(java: &Properties, native: &mut Properties) -> Result<()
             "ssl.endpoint.identification.algorithm",
             if algorithm.is_empty() { "none" } else { algorithm },
         );
+    }
+    for (key, name) in INLINE_PEM {
+        java.get(key).inspect(|text| set(name, &pem_lines(text)));
     }
     if let Some(path) = java.get("ssl.truststore.location") {
         if store_type(java, "ssl.truststore.type", path) != "PEM" {
@@ -69,4 +78,10 @@ fn jaas_options(jaas: &str) -> Properties {
     pairs
         .map(|(_, [name, value])| (name.to_owned(), escape.replace_all(value, "$1").into_owned()))
         .collect()
+}
+
+/// Continued lines of a `.properties` file lose their line breaks, which OpenSSL needs.
+fn pem_lines(text: &str) -> String {
+    let piece = Regex::new(r"-----[^-]+-----|[A-Za-z0-9+/=]{1,64}").expect("a valid pattern");
+    piece.find_iter(text).flat_map(|found| [found.as_str(), "\n"]).collect()
 }

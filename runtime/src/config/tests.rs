@@ -66,6 +66,7 @@ fn how_a_file_was_saved_changes_nothing() {
         PLAIN.replace('=', " = "),
         PLAIN.replace('\n', " \t\n\n  "),
         PLAIN.replace('\n', "\n# a comment\n! application.id=other \\\n"),
+        format!("# state.dir=C:\\users\\me\n{} \\\n", PLAIN.trim_end()),
         PLAIN.replace(',', ",\\ \r\n    "),
         PLAIN.replace('ö', "\\u00f6").trim_end().to_owned(),
     ];
@@ -145,7 +146,7 @@ fn mistakes_are_named() {
 #[test]
 fn the_narrowest_prefix_wins() {
     let config = with(
-        "fetch.min.bytes=1\nconsumer.fetch.min.bytes=2\nrestore.consumer.fetch.min.bytes=3\nlinger.ms=7\n\
+        "fetch.min.bytes=1\nconsumer.fetch.min.bytes=2\nrestore.consumer.fetch.min.bytes=3\nbatch.size=7\n\
          producer.buffer.memory=2048\nadmin.client.id=x\nproducer.librdkafka.batch.num.messages=5\nnum.stream.threads=4\n\
          topic.confluent.placement.constraints={}",
     );
@@ -155,7 +156,7 @@ fn the_narrowest_prefix_wins() {
         [Some("2"), Some("3"), None, None]
     );
     assert_eq!(
-        Client::ALL.map(|client| property(&config, client, "linger.ms")),
+        Client::ALL.map(|client| property(&config, client, "batch.size")),
         [None, None, Some("7"), None]
     );
     assert_eq!(
@@ -168,6 +169,14 @@ fn the_narrowest_prefix_wins() {
     );
     assert_eq!(property(&config, Client::MainConsumer, "fetch.wait.max.ms"), Some("20"));
     assert_eq!(property(&config, Client::Producer, "queue.buffering.max.kbytes"), Some("2"));
+    assert_eq!(config.task.max_record_bytes, 2048);
+
+    let earlier =
+        Config::builder("app").bootstrap_servers("a:1").set("consumer.auto.offset.reset", "latest");
+    assert_eq!(
+        earlier.offset_reset(OffsetReset::Fail).build().unwrap().offset_reset,
+        OffsetReset::Fail
+    );
 }
 
 #[test]
@@ -199,6 +208,7 @@ ssl.endpoint.identification.algorithm="#,
     }
     let builder = Config::builder("app")
         .set("sasl.pasword", "s3cret")
+        .set("MIIEs3cret+/", "")
         .set("sasl.jaas.config", "Other password=s3cret");
     let shown = format!("{config:?} {builder:?} {}", builder.clone().build().unwrap_err());
     assert!(!shown.contains("s3cret"), "{shown}");

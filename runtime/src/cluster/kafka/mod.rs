@@ -1,7 +1,9 @@
 //! The cluster seam over rdkafka. Every call into librdkafka runs on one of this module's threads.
 
 mod consumer;
+mod deliveries;
 mod errors;
+mod inquirer;
 mod member;
 mod producer;
 mod settings;
@@ -21,9 +23,9 @@ use rdkafka::admin::{
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
-use tokio::sync::Mutex;
 
 use self::errors::{Listener, from_code, from_kafka};
+use self::inquirer::Inquirer;
 use super::{
     Cluster, CommittedOffset, Consumer, Group, Member, Purpose, Result, TopicConfig, TopicInfo,
     TopicSpec,
@@ -66,47 +68,6 @@ async fn watchdog<T>(
         let message = format!("the Kafka client did not return from a call within {timeout:?}");
         Error::new(ErrorKind::Unavailable, message)
     })
-}
-
-/// A client that only asks questions, one at a time, on its own thread.
-struct Inquirer {
-    settings: ClientConfig,
-    timeout: Duration,
-    /// Made when it is first needed, and again after it got stuck.
-    client: Mutex<Option<Blocking<KafkaConsumer>>>,
-}
-
-impl Inquirer {
-    fn new(settings: ClientConfig, config: &Config) -> Self {
-        // A question may wait behind one whose asker has gone.
-        Self { settings, timeout: config.request_timeout() * 2, client: Mutex::new(None) }
-    }
-
-    async fn ask<T: Send + 'static>(
-        &self,
-        question: impl FnOnce(&KafkaConsumer) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let ask = |consumer: &mut KafkaConsumer| {
-            let answer = question(consumer);
-            serve_events(consumer);
-            let complaint = consumer.context().take_complaint();
-            answer.map_err(|error| match (error.cause().map(ToString::to_string), complaint) {
-                (Some(cause), Some(complaint)) => {
-                    error.caused_by(anyhow::anyhow!("{cause}; the client reports: {complaint}"))
-                }
-                _ => error,
-            })
-        };
-        let mut slot = self.client.lock().await;
-        let client = match &mut *slot {
-            Some(client) => client,
-            None => {
-                let settings = self.settings.clone();
-                slot.insert(Blocking::spawn("inquire", move || new_consumer(&settings)).await?)
-            }
-        };
-        watchdog(self.timeout, client.call(ask)).await.inspect_err(|_| *slot = None)?
-    }
 }
 
 pub(crate) struct Connection {
@@ -281,17 +242,14 @@ impl Cluster for Connection {
     async fn group(&self) -> Result<Group> {
         let (name, timeout) =
             (self.config.application_id().to_owned(), self.config.request_timeout());
-        let describe = move |client: &KafkaConsumer| {
-            let list = client
-                .fetch_group_list(Some(&name), timeout)
-                .map_err(|error| from_kafka("list the group's members", &error))?;
-            Ok(list.groups().iter().find(|group| group.name() == name).map_or_else(
-                Group::default,
-                |group| Group {
-                    stable: group.state() == "Stable",
-                    members: group.members().iter().map(|member| member.id().to_owned()).collect(),
-                },
-            ))
+        let describe = move |client: &KafkaConsumer| match millbeck_native::describe_group(
+            client.client(),
+            &name,
+            timeout,
+        ) {
+            Ok((stable, members)) => Ok(Group { stable, members }),
+            Err((Code::GroupIdNotFound, _)) => Ok(Group::default()),
+            Err((code, detail)) => Err(from_code("list the group's members", code, &detail)),
         };
         self.metadata.ask(describe).await
     }

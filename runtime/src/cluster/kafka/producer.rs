@@ -2,100 +2,34 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use millbeck_core::{Batch, Error, Headers, RawRecord, TopicPartition};
 use millbeck_native::{GroupMetadata, TopicHandle};
-use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
-use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
-use rdkafka::producer::{
-    BaseRecord, Producer as _, ProducerContext, PurgeConfig, ThreadedProducer,
-};
-use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
+use rdkafka::{Offset, TopicPartitionList};
 
-use super::errors::{Listener, from_code, from_kafka};
+use super::deliveries::{Polled, TRACKED, polled_producer, pulse};
+use super::errors::{from_code, from_kafka};
 use super::{KafkaConsumer, settings, watchdog};
 use crate::blocking::Blocking;
 use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, evicted};
 use crate::config::Config;
 
-const FLUSH_PULSE: Duration = Duration::from_millis(1);
 const DELIVERY_PAUSE: Duration = Duration::from_millis(3);
+/// A queue that stays full this long holds only batches that are not full, and has to be flushed.
+const FULL_QUEUE_PATIENCE: Duration = Duration::from_millis(15);
 const REBALANCE_PAUSE: Duration = Duration::from_millis(50);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
-const TRACKED: usize = 1;
-
-/// Hears every delivery report, on rdkafka's polling thread.
-#[derive(Default)]
-struct Deliveries {
-    listener: Listener,
-    outcome: Mutex<Outcome>,
-}
-
-#[derive(Default)]
-struct Outcome {
-    ends: HashMap<TopicPartition, i64>,
-    failure: Option<Error>,
-}
-
-impl Deliveries {
-    fn outcome(&self) -> MutexGuard<'_, Outcome> {
-        self.outcome.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl ClientContext for Deliveries {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.listener.log(level, facility, message);
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.listener.error(error, reason);
-    }
-}
-
-impl ProducerContext for Deliveries {
-    type DeliveryOpaque = usize;
-
-    fn delivery(&self, result: &DeliveryResult<'_>, opaque: usize) {
-        let place = |message: &rdkafka::message::BorrowedMessage<'_>| {
-            TopicPartition::new(message.topic(), message.partition().cast_unsigned())
-        };
-        match result {
-            // A retry that turns out to be a duplicate has no offset. An older position is safe too.
-            Ok(message) if opaque == TRACKED && message.offset() >= 0 => {
-                self.outcome().ends.insert(place(message), message.offset() + 1);
-            }
-            Ok(_) => {}
-            Err((error, message)) => {
-                let failure = &mut self.outcome().failure;
-                // One refusal fails the records around it too. Keep the report that explains it.
-                let purged = matches!(
-                    error.rdkafka_error_code(),
-                    Some(Code::PurgeQueue | Code::PurgeInflight)
-                );
-                if failure
-                    .as_ref()
-                    .is_none_or(|first| crate::cluster::is_transient(first) && !purged)
-                {
-                    let doing = format!(
-                        "deliver a record of {} bytes",
-                        message.key_len() + message.payload_len()
-                    );
-                    *failure = Some(from_kafka(&doing, error).on_partition(&place(message)));
-                }
-            }
-        }
-    }
-}
 
 /// The blocking half, which lives on the producer's thread.
 struct Sender {
-    producer: ThreadedProducer<Deliveries>,
+    producer: Polled,
     member: Weak<KafkaConsumer>,
     transactional: bool,
     in_transaction: bool,
@@ -164,7 +98,11 @@ impl Sender {
                         .explain("send a record", &error)
                         .on_partition(&TopicPartition::new(topic, partition)));
                 }
-                self.check(*full_since.get_or_insert_with(Instant::now))?;
+                let since = *full_since.get_or_insert_with(Instant::now);
+                self.check(since)?;
+                if since.elapsed() >= FULL_QUEUE_PATIENCE {
+                    pulse(&self.producer);
+                }
                 std::thread::sleep(DELIVERY_PAUSE);
                 record = returned;
             }
@@ -174,9 +112,7 @@ impl Sender {
 
     fn flush(&self) -> Result<HashMap<TopicPartition, i64>> {
         let since = Instant::now();
-        // In pulses: while it is flushing, librdkafka spins on any partition that has records
-        // waiting behind a request in flight.
-        while !millbeck_native::flush(self.producer.client(), FLUSH_PULSE) {
+        while !pulse(&self.producer) {
             self.check(since)?;
             std::thread::sleep(DELIVERY_PAUSE);
         }
@@ -271,10 +207,9 @@ impl KafkaProducer {
         let timeout =
             if transactional { config.transaction_timeout } else { config.delivery_timeout };
         let abandoned = Arc::<AtomicBool>::default();
-        let flag = abandoned.clone();
+        let (flag, linger) = (abandoned.clone(), config.linger);
         let create = move || {
-            let producer = settings.create_with_context(Deliveries::default());
-            let producer = producer.map_err(|error| from_kafka("create a producer", &error))?;
+            let producer = polled_producer(&settings, linger)?;
             let sender = Sender {
                 producer,
                 member,

@@ -2,6 +2,7 @@
 
 use rdkafka::ClientConfig;
 
+use super::deliveries::SHORTEST_OWN_LINGER;
 use crate::cluster::{ProducerSpec, Purpose};
 use crate::config::{Client, Config};
 
@@ -70,6 +71,8 @@ pub(super) fn member(config: &Config) -> ClientConfig {
     let fixed = [
         ("session.timeout.ms", session.as_str()),
         ("heartbeat.interval.ms", &heartbeat),
+        // Its thread polls all the time; this only has to be above any session timeout.
+        ("max.poll.interval.ms", "86400000"),
         ("partition.assignment.strategy", "cooperative-sticky"),
         ("auto.offset.reset", "latest"),
     ];
@@ -111,9 +114,17 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, partitions: usize) -> 
 
 pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
     let transactional_id = spec.transactional_id.as_deref();
+    let timeout = if transactional_id.is_some() {
+        config.transaction_timeout
+    } else {
+        config.delivery_timeout
+    };
+    let linger = if config.linger < SHORTEST_OWN_LINGER { config.linger } else { timeout / 2 };
+    let linger = linger.as_millis().min(900_000).to_string();
+    let queue_kilobytes = config.task.max_record_bytes.max(32 << 20).div_ceil(1024).to_string();
     let defaults = [
-        ("linger.ms", "100"),
-        ("queue.buffering.max.kbytes", "32768"),
+        ("linger.ms", linger.as_str()),
+        ("queue.buffering.max.kbytes", &queue_kilobytes),
         // A transaction that follows another at once is told to retry; the wait doubles from here.
         ("retry.backoff.ms", "2"),
         ("retry.backoff.max.ms", "1000"),
@@ -122,11 +133,6 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
         ("metadata.recovery.strategy", "none"),
     ];
     let max_bytes = config.task.max_record_bytes.to_string();
-    let timeout = if transactional_id.is_some() {
-        config.transaction_timeout
-    } else {
-        config.delivery_timeout
-    };
     let timeout = timeout.as_millis().to_string();
     let fixed = [
         ("acks", "all"),

@@ -1,0 +1,84 @@
+//! A client that only asks questions, one at a time, on its own thread.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::consumer::Consumer;
+
+use super::{KafkaConsumer, new_consumer, serve_events, watchdog};
+use crate::blocking::Blocking;
+use crate::cluster::{Result, is_transient};
+use crate::config::Config;
+
+type Client = Arc<Blocking<KafkaConsumer>>;
+
+/// No lock is held across a wait, so an asker that is not being polled holds up no other.
+pub(super) struct Inquirer {
+    settings: ClientConfig,
+    timeout: Duration,
+    /// Made when it is first needed, and again after a failure, which can leave it stuck.
+    client: Mutex<Option<Client>>,
+    answered: Arc<AtomicU64>,
+}
+
+impl Inquirer {
+    pub fn new(settings: ClientConfig, config: &Config) -> Self {
+        Self {
+            settings,
+            timeout: config.request_timeout(),
+            client: Mutex::default(),
+            answered: Arc::default(),
+        }
+    }
+
+    fn slot(&self) -> MutexGuard<'_, Option<Client>> {
+        self.client.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn client(&self) -> Result<Client> {
+        if let Some(client) = self.slot().clone() {
+            return Ok(client);
+        }
+        let settings = self.settings.clone();
+        let client = Blocking::spawn("inquire", move || new_consumer(&settings)).await?;
+        Ok(self.slot().get_or_insert(Arc::new(client)).clone())
+    }
+
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&KafkaConsumer) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (client, answered) = (self.client().await?, self.answered.clone());
+        let mut call = std::pin::pin!(client.call(move |consumer| {
+            let answer = with_complaint(question(consumer), consumer);
+            answered.fetch_add(1, Ordering::Relaxed);
+            answer
+        }));
+        let answer = loop {
+            let before = self.answered.load(Ordering::Relaxed);
+            match watchdog(self.timeout, &mut call).await {
+                // The question is only waiting its turn.
+                Err(_) if self.answered.load(Ordering::Relaxed) != before => {}
+                outcome => break outcome.flatten(),
+            }
+        };
+        if answer.as_ref().is_err_and(is_transient) {
+            self.slot().take_if(|current| Arc::ptr_eq(current, &client));
+        }
+        answer
+    }
+}
+
+/// A call that times out does not say why; the client's latest complaint does.
+fn with_complaint<T>(answer: Result<T>, consumer: &KafkaConsumer) -> Result<T> {
+    serve_events(consumer);
+    let complaint = consumer.context().take_complaint();
+    answer.map_err(|error| match (error.cause().map(ToString::to_string), complaint) {
+        (Some(cause), Some(complaint)) => {
+            error.caused_by(anyhow::anyhow!("{cause}; the client reports: {complaint}"))
+        }
+        _ => error,
+    })
+}

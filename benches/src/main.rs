@@ -128,30 +128,24 @@ fn measure_case(
     guarantee: Guarantee,
 ) -> Result<Line> {
     let run = |side| harness.run(side, workload, guarantee);
-    let (mut ours, mut java, mut floor) = (Vec::new(), Vec::new(), Vec::new());
-    let mut better_java = None;
+    let (mut ours, mut floor, mut java) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
     for _ in 0..options.runs {
         ours.push(run(Side::Millbeck)?);
         // A copy loop does the work of `map` only.
         if workload == Workload::Map {
             floor.push(run(Side::Floor)?);
         }
-        match better_java {
-            _ if options.no_java => {}
-            Some(side) => java.push(run(side)?),
-            None => {
-                let (plain, tuned) = (run(Side::JavaDefault)?, run(Side::JavaTuned)?);
-                let plain_wins = plain.cpu_us_per_record < tuned.cpu_us_per_record;
-                better_java = Some(if plain_wins { Side::JavaDefault } else { Side::JavaTuned });
-                java.push(if plain_wins { plain } else { tuned });
-            }
+        if !options.no_java {
+            java[0].push(run(Side::JavaDefault)?);
+            java[1].push(run(Side::JavaTuned)?);
         }
     }
+    let java = java.iter().filter_map(|runs| Figures::median(runs));
     Ok(Line {
         workload: job::name(&workload),
         guarantee: job::name(&guarantee),
         millbeck: Figures::median(&ours).ok_or_else(|| anyhow::anyhow!("no run"))?,
-        java: Figures::median(&java),
+        java: java.min_by(|a, b| a.cpu_us_per_record.total_cmp(&b.cpu_us_per_record)),
         floor: Figures::median(&floor),
     })
 }

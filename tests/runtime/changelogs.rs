@@ -117,6 +117,26 @@ async fn a_restore_waits_for_an_open_transaction_and_ends_on_aborted_records() {
 }
 
 #[tokio::test]
+async fn a_restore_gets_over_the_gaps_that_compaction_leaves() {
+    let settings = [("segment.ms", "100"), ("min.cleanable.dirty.ratio", "0")];
+    let (bed, input, output, changelog) = with_changelog(&settings).await;
+    for count in 1..=5 {
+        // Each is a second newer than the last, which starts a new segment.
+        bed.produce(
+            &changelog,
+            ["k0", "k1"].map(|key| logged(key, count).with_timestamp(at(count * 1000))),
+        )
+        .await;
+    }
+    until(async || bed.records(&changelog).await.len() <= 4).await;
+    bed.produce_keys(&input, 1, 1).await;
+    assert!(
+        finish(bed.start(&counting(&input, &output, counts_store()).0).await).await.restored <= 4
+    );
+    assert_eq!(bed.counts(&output).await["k0"], [6]);
+}
+
+#[tokio::test]
 async fn a_recreated_changelog_is_never_mixed_with_old_state() {
     let (bed, input, output, changelog) = with_changelog(&[]).await;
     let (topology, store) = counting(&input, &output, counts_store());

@@ -15,6 +15,7 @@ use crate::bed::*;
 use crate::brokers::OwnBroker;
 use crate::kafka::{offsets, partition_count};
 use crate::process::{Process, example, java, repository};
+use crate::topologies::assert_mentions;
 
 fn sources(directory: &Path, text: &mut Vec<u8>) {
     for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
@@ -65,6 +66,10 @@ impl WordCount {
     }
 
     fn start(&self, instance: &str, settings: &str) -> Process {
+        self.start_as(Command::new(example("word_count")), instance, settings)
+    }
+
+    fn start_as(&self, mut command: Command, instance: &str, settings: &str) -> Process {
         let home = self.bed.state.path().join(instance);
         fs::create_dir_all(&home).unwrap();
         let (id, address, state) = (&self.bed.id, &self.bed.broker().address, home.join("state"));
@@ -73,7 +78,6 @@ impl WordCount {
             state.display()
         );
         fs::write(home.join("app.properties"), properties).unwrap();
-        let mut command = Command::new(example("word_count"));
         command.arg("--config").arg(home.join("app.properties")).env("RUST_LOG", "info");
         Process::spawn(command.stderr(File::create(home.join("log")).unwrap()))
     }
@@ -129,6 +133,7 @@ impl WordCount {
             })
             .await;
         }
+        until(async || self.log(instance).contains("restored")).await;
         process.signal("INT");
         assert!(process.ended().await.success(), "{}", self.log(instance));
         let mut counts = HashMap::new();
@@ -166,8 +171,11 @@ async fn a_restart_replays_a_bounded_tail(broker: &OwnBroker) {
     let words = (0..150_000)
         .map(|index| format!("w{}{}", index % 5000, if index % 10 == 0 { '\n' } else { ' ' }));
     it.feed(words.collect::<String>().as_bytes());
-    let (settings, changelog) =
-        (format!("checkpoint.max.replay.records={BOUND}"), it.bed.name("counts-changelog"));
+    // As a static member, it does not wait for its own old session either.
+    let settings = format!(
+        "checkpoint.max.replay.records={BOUND}\ngroup.instance.id=a\nsession.timeout.ms=600000"
+    );
+    let changelog = it.bed.name("counts-changelog");
     let mut process = it.start("a", &settings);
     for length in [25, 35, 45].map(|times| times * BOUND) {
         until(async || it.progress(&changelog).is_some_and(|(_, end)| end >= length)).await;
@@ -182,6 +190,21 @@ async fn a_restart_replays_a_bounded_tail(broker: &OwnBroker) {
         assert!(replayed <= BOUND && logged >= 20 * BOUND);
     }
     it.assert_exact("a", process).await;
+}
+
+async fn a_full_disk_is_an_error_that_loses_nothing(broker: &OwnBroker) {
+    let mut it = WordCount::new(broker, 1).await;
+    it.feed((0..30_000).map(|index| format!("word-{index:030}\n")).collect::<String>().as_bytes());
+    // A limit on the size of files makes writes fail as a full disk does.
+    let mut limited = Command::new("bash");
+    limited
+        .args(["-c", "trap '' XFSZ; ulimit -f 500; exec \"$@\"", "bash"])
+        .arg(example("word_count"));
+    assert!(
+        !it.start_as(limited, "a", "checkpoint.max.replay.records=2000").ended().await.success()
+    );
+    assert_mentions(&it.log("a"), &["cannot write a checkpoint", "0.redb", "free space"]);
+    it.assert_exact("a", it.start("a", "")).await;
 }
 
 async fn a_frozen_instance_is_fenced(broker: &OwnBroker) {
@@ -210,6 +233,7 @@ async fn word_count_stays_exact() {
     five_kills(&broker, true).await;
     five_kills(&broker, false).await;
     a_restart_replays_a_bounded_tail(&broker).await;
+    a_full_disk_is_an_error_that_loses_nothing(&broker).await;
     a_frozen_instance_is_fenced(&broker).await;
 }
 

@@ -234,13 +234,17 @@ impl Actor {
             return Err(failure);
         }
         self.task.advance_to(Timestamp::now())?;
-        let mut steps = 0_u32;
+        let (mut steps, hungry) = (0_u32, self.task.hungry_inputs());
         let more = loop {
             if !self.takes_input() {
                 break true;
             }
             if !self.task.step()? {
                 break false;
+            }
+            // An input that has just run out gets its next records before any other is preferred.
+            if self.task.hungry_inputs() > hungry {
+                break true;
             }
             // Reading the clock costs as much as a cheap record, so only slow records each pay for it.
             steps += 1;

@@ -100,3 +100,29 @@ async fn offset_reset_is_per_source(bed: Bed) {
     finish(bed.start(&topology).await).await;
     assert_eq!(bed.values(&output).await, ["read", "while stopped"]);
 }
+
+#[tokio::test]
+async fn an_input_that_had_caught_up_is_asked_again_when_it_runs_out() {
+    let cluster = millbeck::MemoryCluster::new();
+    let bed = Bed::on(Cluster::Memory(cluster.clone()));
+    let (a, b, output) = tokio::join!(bed.topic("a", 1), bed.topic("b", 1), bed.topic("out", 1));
+    let mut builder = Topology::builder();
+    let both = builder.source(Source::topics([&a, &b]), Utf8, Utf8);
+    // Each record of `a` is followed by another, which arrives while it is being processed.
+    let followed = builder.processor("follow", both).build(run(
+        (cluster, topic(&a)),
+        |(cluster, a), ctx, record: Text| {
+            if record.timestamp < at(9) {
+                cluster.produce(a, text("k", "", record.timestamp.as_millis() + 1))?;
+            }
+            ctx.forward(record)
+        },
+    ));
+    builder.sink(&*output, followed, Utf8, Utf8);
+    bed.produce(&a, [raw("k", "", 1)]).await;
+    bed.produce(&b, [raw("k", "", 10)]).await;
+    finish(bed.start(&builder.build().unwrap()).await).await;
+    let times: Vec<i64> =
+        bed.records(&output).await.iter().map(|record| record.timestamp.as_millis()).collect();
+    assert_eq!(times, Vec::from_iter(1..=10));
+}

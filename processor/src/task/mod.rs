@@ -180,6 +180,12 @@ impl Task {
         self.inputs[input].is_hungry()
     }
 
+    /// How many inputs have run out.
+    #[inline]
+    pub fn hungry_inputs(&self) -> usize {
+        self.inputs.iter().filter(|input| input.is_hungry()).count()
+    }
+
     /// Hands a hungry input its next stretch.
     pub fn offer(&mut self, input: usize, fetched: Fetched) {
         self.inputs[input].offer(fetched);

@@ -127,19 +127,13 @@ impl<Tag> Batch<Tag> {
         self,
         mut retag: impl FnMut(Tag) -> Result<New, E>,
     ) -> Result<Batch<New>, E> {
-        let Self { bytes, slots: old, header_bytes } = self;
-        let mut slots = Vec::with_capacity(old.len());
-        for slot in old {
+        let Self { bytes, slots, header_bytes } = self;
+        let retagged = slots.into_iter().map(|slot| {
             let Slot { start, key_length, value_length, timestamp, headers, tag } = slot;
-            slots.push(Slot {
-                start,
-                key_length,
-                value_length,
-                timestamp,
-                headers,
-                tag: retag(tag)?,
-            });
-        }
+            Ok(Slot { start, key_length, value_length, timestamp, headers, tag: retag(tag)? })
+        });
+        // Collecting reuses the vector.
+        let slots = retagged.collect::<Result<_, E>>()?;
         Ok(Batch { bytes, slots, header_bytes })
     }
 

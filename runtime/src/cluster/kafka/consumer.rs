@@ -24,8 +24,8 @@ use super::{KafkaConsumer, new_consumer, partition_list, serve_events};
 use crate::blocking::{spawn_thread, thread_gone};
 use crate::cluster::{Consumer, Feed, Result};
 
-const BATCH_RECORDS: usize = 1000;
-const MAILBOX_BATCHES: usize = 4;
+const BATCH_RECORDS: usize = 2500;
+const MAILBOX_BATCHES: usize = 3;
 const EVENT_INTERVAL: Duration = Duration::from_millis(500);
 
 type Mailbox = mpsc::Sender<Result<Fetched>>;

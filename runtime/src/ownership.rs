@@ -14,7 +14,7 @@ use millbeck_core::{Batch, Error, ErrorKind, RawRecord, TaskId, Timestamp, Topic
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Group, Member, ProducerSpec, Purpose, Result, evicted, is_transient};
+use crate::cluster::{Group, Member, ProducerSpec, Purpose, Result, is_transient};
 use crate::config::Guarantee;
 use crate::instance::Instance;
 use crate::layout::control_topic;
@@ -96,15 +96,6 @@ impl Ownership {
     pub fn use_control_topic(&mut self, id: u128) {
         if std::mem::replace(&mut self.control_id, id) != id {
             (self.held, self.reported) = (BTreeSet::new(), None);
-        }
-    }
-
-    /// Fails if the broker has evicted this member, which a woken instance may not know yet.
-    pub async fn confirm(&self) -> Result<()> {
-        if self.instance.cluster.group().await?.has(&self.member_id) {
-            Ok(())
-        } else {
-            Err(evicted(&self.member_id))
         }
     }
 

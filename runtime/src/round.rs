@@ -55,7 +55,7 @@ impl Clients {
         member: &dyn Member,
         ownership: &Ownership,
     ) -> Result<Self> {
-        ownership.confirm().await?;
+        instance.cluster.confirm_member(&ownership.member_id).await?;
         let (layout, tasks) = (instance.layout(), &ownership.held);
         let partitions = tasks.iter().flat_map(|&task| layout.inputs_of(task)).count();
         let mut stores = instance.topology.sub_topologies().iter().flat_map(|sub| &sub.stores);

@@ -12,7 +12,7 @@ use millbeck_processor::task::{Epoch, Position, TopicOutput};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
-use crate::cluster::{Producer, Result, evicted};
+use crate::cluster::{Producer, Result};
 use crate::config::Guarantee;
 use crate::instance::Instance;
 use crate::offsets;
@@ -271,9 +271,7 @@ impl Writer {
             })
             .unzip();
         // Nothing fences these writes, so an evicted instance must not make them.
-        if !self.instance.cluster.group().await?.has(&self.member_id) {
-            return Err(evicted(&self.member_id));
-        }
+        self.instance.cluster.confirm_member(&self.member_id).await?;
         ends.extend(self.log(puts).await?);
         ends.extend(self.log(tombstones).await?);
         Ok(ends)

@@ -108,6 +108,11 @@ pub(crate) trait Cluster: Send + Sync {
 
     async fn group(&self) -> Result<Group>;
 
+    /// Fails if the broker has evicted this member, which a woken instance may not know yet.
+    async fn confirm_member(&self, member_id: &str) -> Result<()> {
+        if self.group().await?.has(member_id) { Ok(()) } else { Err(evicted(member_id)) }
+    }
+
     /// A consumer that shares its prefetch allowance among this many `partitions`.
     async fn consumer(&self, purpose: Purpose, partitions: usize) -> Result<Arc<dyn Consumer>>;
 

@@ -204,8 +204,7 @@ impl KafkaProducer {
     ) -> Result<Self> {
         let settings = settings::producer(config, &spec);
         let transactional = spec.transactional_id.is_some();
-        let timeout =
-            if transactional { config.transaction_timeout } else { config.delivery_timeout };
+        let timeout = settings::producer_timeout(config, &spec);
         let abandoned = Arc::<AtomicBool>::default();
         let (flag, linger) = (abandoned.clone(), config.linger);
         let create = move || {

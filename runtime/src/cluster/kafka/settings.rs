@@ -1,5 +1,7 @@
 //! Each client's librdkafka properties: our defaults, then the user's, then what safety rests on.
 
+use std::time::Duration;
+
 use rdkafka::ClientConfig;
 
 use super::deliveries::SHORTEST_OWN_LINGER;
@@ -112,13 +114,17 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, partitions: usize) -> 
     manual_consumer(config, client, role, &defaults, &fixed)
 }
 
-pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
-    let transactional_id = spec.transactional_id.as_deref();
-    let timeout = if transactional_id.is_some() {
+/// How long a record may take to be delivered: in a transaction, no longer than that may stay open.
+pub(super) fn producer_timeout(config: &Config, spec: &ProducerSpec) -> Duration {
+    if spec.transactional_id.is_some() {
         config.transaction_timeout
     } else {
         config.delivery_timeout
-    };
+    }
+}
+
+pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
+    let timeout = producer_timeout(config, spec);
     let linger = if config.linger < SHORTEST_OWN_LINGER { config.linger } else { timeout / 2 };
     let linger = linger.as_millis().min(900_000).to_string();
     let queue_kilobytes = config.task.max_record_bytes.max(32 << 20).div_ceil(1024).to_string();
@@ -142,7 +148,7 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
         ("message.timeout.ms", &timeout),
     ];
     let mut settings = assemble(config, Client::Producer, "producer", &defaults, &fixed);
-    if let Some(id) = transactional_id {
+    if let Some(id) = &spec.transactional_id {
         settings.set("transactional.id", id).set("transaction.timeout.ms", &timeout);
     }
     settings

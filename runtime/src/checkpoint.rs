@@ -15,10 +15,6 @@ use crate::cluster::Result;
 use crate::config::Config;
 use crate::instance::Instance;
 
-/// redb's cache, over all of an instance's files, and the least for one.
-const CACHE_BYTES: usize = 64 << 20;
-const MIN_CACHE_BYTES: usize = 256 << 10;
-
 /// Fields drop in order: the files close before the lock is released.
 pub(crate) struct Files {
     open: HashMap<TaskId, TaskFile>,
@@ -63,10 +59,10 @@ impl Budget {
     pub fn new(config: &Config, stateful_tasks: usize) -> Self {
         let share = |total: usize| total / stateful_tasks.max(1);
         let limit = Load {
-            bytes: 4 * share(config.uncommitted_max_bytes).max(1),
+            bytes: share(config.budget.layers().min(4 * config.uncommitted_max_bytes)).max(1),
             records: config.max_replay_records,
         };
-        Self { limit, cache_bytes: share(CACHE_BYTES).max(MIN_CACHE_BYTES) }
+        Self { limit, cache_bytes: share(config.budget.cache()) }
     }
 
     #[inline]

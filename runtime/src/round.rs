@@ -19,9 +19,8 @@ use crate::ownership::Ownership;
 use crate::topics::Topics;
 use crate::writer::Writer;
 
-/// The output that all tasks together may hold while the writer is busy, and the least and most for one.
-const OUTPUT_BYTES: usize = 16 << 20;
-const TASK_OUTPUT_BYTES: (usize, usize) = (64 << 10, 2 << 20);
+/// The most output that one task holds while the writer is busy. More would only add latency.
+const TASK_OUTPUT_BYTES: usize = 2 << 20;
 const WRITER_INBOX: usize = 2;
 
 /// What the coordinator wants of a round. An order is only ever replaced by a sterner one.
@@ -111,8 +110,8 @@ impl Round {
                 &instance.config,
                 tasks.iter().filter(|&&task| !stores(task).is_empty()).count(),
             ),
-            output_limit: (OUTPUT_BYTES / tasks.len().max(1))
-                .clamp(TASK_OUTPUT_BYTES.0, TASK_OUTPUT_BYTES.1),
+            output_limit: (instance.config.budget.held_output() / tasks.len().max(1))
+                .clamp(1, TASK_OUTPUT_BYTES),
         };
         let (mut writer, mut actors) = (JoinSet::new(), JoinSet::new());
         let writing = Writer::new(instance.clone(), producer, ownership.member_id.clone(), inbox)

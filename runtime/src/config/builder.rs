@@ -9,7 +9,7 @@ use millbeck_processor::topology::OffsetReset;
 
 use super::keys::{self, PREFIXES, RAW_PREFIX, Rule, TOPIC_PREFIX};
 use super::values::{INT, Mistakes, Properties};
-use super::{Client, Config, Guarantee, clients, file};
+use super::{Client, Config, Guarantee, MemoryBudget, clients, file};
 use crate::cluster::memory::MemoryCluster;
 
 const GUARANTEES: [(&str, Guarantee); 2] =
@@ -126,6 +126,12 @@ impl ConfigBuilder {
         self.set("statestore.cache.max.bytes", u8::from(enabled))
     }
 
+    /// `memory.budget.bytes`: what the instance may hold in store writes, redb's cache, and records
+    /// on their way in and out, however many tasks and stores it has. The default is 256 MiB.
+    pub fn memory_budget(self, bytes: usize) -> Self {
+        self.set("memory.budget.bytes", bytes)
+    }
+
     /// `checkpoint.max.replay.records`: the most changelog records that a task replays into its file
     /// after a crash. The default is a million.
     pub fn max_replay_records(self, records: usize) -> Self {
@@ -205,6 +211,12 @@ impl ConfigBuilder {
                 .map_or(-1, |n| n as i32),
             topic_config: topic_config.collect(),
             group_instance_id: consumer.get("group.instance.id").cloned(),
+            budget: MemoryBudget(read.size(
+                all,
+                "memory.budget.bytes",
+                MemoryBudget::LEAST.0 as i64..=i64::MAX,
+                MemoryBudget::DEFAULT.0,
+            )),
             uncommitted_max_bytes: read.size(
                 all,
                 "statestore.uncommitted.max.bytes",

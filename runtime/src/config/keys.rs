@@ -40,7 +40,7 @@ const KEYS: &[(Scope, Rule, &str)] = &[
         "application.id processing.guarantee commit.interval.ms state.dir replication.factor max.task.idle.ms \
          statestore.cache.max.bytes cache.max.bytes.buffering statestore.uncommitted.max.bytes \
          repartition.purge.interval.ms checkpoint.interval.ms checkpoint.max.replay.records \
-         topics.check.interval.ms start.timeout.ms close.timeout.ms",
+         memory.budget.bytes topics.check.interval.ms start.timeout.ms close.timeout.ms",
     ),
     (
         Application,

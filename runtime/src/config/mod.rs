@@ -1,5 +1,6 @@
 //! An application's settings, from code or from a Kafka Streams `.properties` file.
 
+mod budget;
 mod builder;
 mod clients;
 mod file;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use millbeck_processor::task::TaskSettings;
 use millbeck_processor::topology::OffsetReset;
 
+pub(crate) use self::budget::MemoryBudget;
 pub use self::builder::ConfigBuilder;
 pub(crate) use self::clients::Client;
 use crate::cluster::memory::MemoryCluster;
@@ -44,6 +46,7 @@ pub struct Config {
     pub(crate) replication_factor: i32,
     pub(crate) topic_config: BTreeMap<String, String>,
     pub(crate) group_instance_id: Option<String>,
+    pub(crate) budget: MemoryBudget,
     pub(crate) uncommitted_max_bytes: usize,
     pub(crate) max_replay_records: usize,
     pub(crate) commit_interval: Duration,
@@ -102,6 +105,7 @@ impl fmt::Debug for Config {
             .field("bootstrap_servers", &self.bootstrap_servers())
             .field("guarantee", &self.guarantee)
             .field("commit_interval", &self.commit_interval)
+            .field("memory_budget", &self.budget.0)
             .field("state_dir", &self.state_dir)
             .field("replication_factor", &self.replication_factor)
             .field("session_timeout", &self.session_timeout)

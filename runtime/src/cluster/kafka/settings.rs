@@ -8,8 +8,7 @@ use super::deliveries::SHORTEST_OWN_LINGER;
 use crate::cluster::{ProducerSpec, Purpose};
 use crate::config::{Client, Config};
 
-/// What all partitions of one consumer may have fetched ahead, and the least and most for one.
-const PREFETCH_BYTES: usize = 32 << 20;
+/// The least and the most that one partition may have fetched ahead.
 const PARTITION_PREFETCH_BYTES: (usize, usize) = (64 << 10, 1 << 20);
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
@@ -87,7 +86,11 @@ pub(super) fn member(config: &Config) -> ClientConfig {
 
 pub(super) fn consumer(config: &Config, purpose: Purpose, partitions: usize) -> ClientConfig {
     let (least, most) = PARTITION_PREFETCH_BYTES;
-    let share = (PREFETCH_BYTES / partitions.max(1)).clamp(least, most);
+    let allowance = match purpose {
+        Purpose::Input => config.budget.input(),
+        Purpose::Restore => config.budget.restore(),
+    };
+    let share = (allowance / partitions.max(1)).clamp(least, most);
     // The limits on queues hold for each partition, since each has its own.
     let (bytes, kilobytes, messages) =
         (share.to_string(), (share >> 10).to_string(), (share >> 8).to_string());
@@ -127,7 +130,8 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
     let timeout = producer_timeout(config, spec);
     let linger = if config.linger < SHORTEST_OWN_LINGER { config.linger } else { timeout / 2 };
     let linger = linger.as_millis().min(900_000).to_string();
-    let queue_kilobytes = config.task.max_record_bytes.max(32 << 20).div_ceil(1024).to_string();
+    let queue_kilobytes =
+        config.task.max_record_bytes.max(config.budget.producer()).div_ceil(1024).to_string();
     let defaults = [
         ("linger.ms", linger.as_str()),
         ("queue.buffering.max.kbytes", &queue_kilobytes),

@@ -1,0 +1,56 @@
+//! How `memory.budget.bytes` is divided. Each part is shared out again among those who draw on it.
+
+/// An instance's memory budget, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct MemoryBudget(pub usize);
+
+impl MemoryBudget {
+    pub const DEFAULT: Self = Self(256 << 20);
+    pub const LEAST: Self = Self(1 << 20);
+
+    fn parts(self, thirty_seconds: usize) -> usize {
+        self.0 / 32 * thirty_seconds
+    }
+
+    /// Store writes that are not on disk yet.
+    pub fn layers(self) -> usize {
+        self.parts(14)
+    }
+
+    /// redb's cache.
+    pub fn cache(self) -> usize {
+        self.parts(4)
+    }
+
+    /// Input records, from librdkafka's prefetch to the task that processes them.
+    pub fn input(self) -> usize {
+        self.parts(6)
+    }
+
+    /// The same for each of the two consumers that fill stores: the tasks' and the global stores'.
+    pub fn restore(self) -> usize {
+        self.parts(1)
+    }
+
+    /// Output that tasks hold while the writer is busy.
+    pub fn held_output(self) -> usize {
+        self.parts(2)
+    }
+
+    /// The producer's queue.
+    pub fn producer(self) -> usize {
+        self.parts(4)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::MemoryBudget;
+
+    #[test]
+    fn the_parts_add_up_to_the_whole() {
+        let it = MemoryBudget::DEFAULT;
+        let reading = it.input() + 2 * it.restore();
+        assert_eq!(it.layers() + it.cache() + reading + it.held_output() + it.producer(), it.0);
+    }
+}

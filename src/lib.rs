@@ -72,6 +72,15 @@
 //! }
 //! # }
 //! ```
+//!
+//! A write to a global or read-only store:
+//!
+//! ```compile_fail,E0596
+//! # use millbeck::{Context, KeyValue, Processor, ReadOnly, Result};
+//! fn set(ctx: &mut Context<'_, impl Processor>, rates: ReadOnly<KeyValue<i64, i64>>) -> Result<()> {
+//!     ctx.store(rates).put(&1, &2)
+//! }
+//! ```
 
 pub use anyhow::Result;
 pub use millbeck_core::partitioner::partition_for_key;
@@ -79,7 +88,9 @@ pub use millbeck_core::{
     AnyRecord, Error, ErrorKind, Headers, Record, Serde, TaskId, Timestamp, Topic,
 };
 pub use millbeck_processor::store::{
-    Change, Cursor, Entries, KeyValue, KeyValueStore, Store, StoreBuilder, StoreKind,
+    Change, Cursor, Entries, KeyValue, KeyValueStore, ReadOnly, ReadOnlyStore, RowKind,
+    SessionStore, Sessions, Store, StoreBuilder, StoreKind, Timestamped, Version, VersionedStore,
+    Versions, WindowStore, Windowed, Windows,
 };
 pub use millbeck_processor::topology::{
     Branch, Node, OffsetReset, ProcessorBuilder, Repartition, Sink, Source, TimestampExtractor,
@@ -90,8 +101,14 @@ pub use millbeck_processor::{
     TestDriverBuilder,
 };
 pub use millbeck_runtime::{
-    Application, Config, ConfigBuilder, Fault, Guarantee, MemoryCluster, Stats,
+    Application, Config, ConfigBuilder, Fault, Guarantee, MemoryCluster, RestoreProgress, Stats,
 };
+pub use millbeck_stores::{Placement, Ttl};
+
+/// Storage of your own under a store of any kind: see [`StoreBuilder::backend`].
+pub mod backend {
+    pub use millbeck_stores::{Backend, KeyRange, StorePart, Update};
+}
 
 /// Values to bytes and back. Those with a twin in Java's `Serdes` write the same bytes.
 pub mod serdes {

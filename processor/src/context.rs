@@ -1,14 +1,14 @@
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use millbeck_core::{Codec, Record, TaskId, Timestamp};
 use millbeck_stores::{PendingChange, Stamp};
 
 use crate::processor::{Hooks, Processor};
 use crate::punctuation::{Every, Punctuator};
-use crate::store::{Change, KeyValue, NOT_ATTACHED, StoreKind};
+use crate::store::{Access, Change, NOT_ATTACHED, RowKind, StoreKind};
 use crate::task::flow::Flow;
-use crate::topology::{Branch, MAIN_PORT};
+use crate::topology::{Branch, Id, MAIN_PORT, StorePlace};
 
 /// Where a record was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,24 +52,33 @@ impl<'a, P: Processor> Context<'a, P> {
     /// Opens an attached store. The view borrows the context, so let it go before forwarding.
     #[inline]
     pub fn store<S: StoreKind>(&mut self, store: S) -> S::View<'_> {
-        S::view(self.flow.access(store.id(), &self.stamp))
+        S::view(self.access(store.id()))
+    }
+
+    #[inline]
+    pub(crate) fn access(&mut self, store: Id) -> Option<Access<'_>> {
+        self.flow.access(store, &self.stamp)
     }
 
     /// Calls `callback` for each change to `store`, so that it can hand the change downstream.
     ///
     /// With the store's [cache](crate::store::StoreBuilder::with_cache) on, the call comes once per
-    /// changed key, just before each commit, with the timestamp and headers of the key's last write.
+    /// changed row, just before each commit, with the timestamp and headers of the row's last write.
     /// Otherwise it comes once per write, when the callback that wrote has returned.
     ///
-    /// A store can have only one such callback.
-    pub fn on_change<K: Send + 'static, V: Send + 'static>(
+    /// A key that outlives its TTL is a deletion. A window or session that outlives its retention is
+    /// no change. A store can have only one such callback.
+    pub fn on_change<S: RowKind>(
         &mut self,
-        store: KeyValue<K, V>,
-        callback: OnChange<P, K, V>,
+        store: S,
+        callback: OnChange<P, S::RowKey, S::Value>,
     ) -> Result<()> {
-        let index = self.flow.plan().store_index(store.id()).context(NOT_ATTACHED)?;
+        let Some(StorePlace::Own(index)) = self.flow.plan().store_place(store.id()) else {
+            bail!(NOT_ATTACHED);
+        };
         let plan = &self.flow.graph.stores[index];
-        let codec: Codec<K, V> = plan.codec().context(NOT_ATTACHED)?.clone();
+        let codec: Codec<S::Key, S::Value> = plan.codec().context(NOT_ATTACHED)?.clone();
+        let layout = plan.layout;
         let first = self.flow.env.state.stores[index].watch();
         ensure!(first, "the store {:?} already has an `on_change` callback", plan.name);
         let watcher = move |processor: &mut P, ctx: &mut Context<'_, P>, change: PendingChange| {
@@ -78,8 +87,8 @@ impl<'a, P: Processor> Context<'a, P> {
             };
             let values =
                 Change { new: decode(change.new.as_deref())?, old: decode(change.old.as_deref())? };
-            let record =
-                Record::new(codec.key.deserialize(&change.key)?, values, change.stamp.timestamp);
+            let key = S::row_key(&*codec.key, &layout, &change.key)?;
+            let record = Record::new(key, values, change.stamp.timestamp);
             callback(processor, ctx, record.with_headers(change.stamp.headers))
         };
         self.hooks.watchers.push((index, Arc::new(watcher)));
@@ -99,6 +108,17 @@ impl<'a, P: Processor> Context<'a, P> {
         let punctuator = env.timetable.add(every, self.flow.node, env.now)?;
         self.hooks.punctuators.insert(punctuator, callback);
         Ok(punctuator)
+    }
+
+    /// Has the punctuator that is running called again, with the same time, before the task's next
+    /// record or tick. Commits can come in between, so long work that is cut up this way stays within
+    /// the memory budget and the transaction timeout. After a restart it waits for its next tick.
+    ///
+    /// Fails outside a punctuator.
+    pub fn call_again(&mut self) -> Result<()> {
+        let call = self.hooks.running.context("only a punctuator can ask to be called again")?;
+        self.flow.env.timetable.repeat(call);
+        Ok(())
     }
 
     /// Stops one of this processor's punctuators, which may be the one that is running.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use millbeck_core::{
     Batch, Error, ErrorKind, RawRecord, Record, TaskId, Timestamp, Topic, TopicPartition,
 };
-use millbeck_stores::{Stamp, TaskState};
+use millbeck_stores::{Home, Log, Stamp, StoreSpec, TaskState};
 
 use crate::policy::ErrorPolicy;
-use crate::store::{Store, StoreKind};
-use crate::task::{Failure, Fetched, Position, Task, TaskSettings, TopicOutput};
+use crate::store::{GlobalState, Store, StoreKind, StorePlan};
+use crate::task::{Counts, Failure, Fetched, Position, Task, TaskSettings, TopicOutput};
 use crate::topology::{Subscription, Topology};
 
 /// The settings of a [`TestDriver`].
@@ -50,17 +50,25 @@ impl TestDriverBuilder {
         let Self { topology, mut settings, now, auto_commit } = self;
         // No more input is on its way, so there is nothing to wait for.
         settings.max_idle = None;
+        let in_memory = |stores: &[StorePlan]| {
+            let spec =
+                |store: &StorePlan| StoreSpec { home: Home::Memory, ..store.spec(&settings, 0) };
+            TaskState::new(stores.iter().map(spec))
+        };
+        let globals = GlobalState::new(in_memory(topology.global_stores()));
         let tasks = topology.sub_topologies().iter().zip(0..).map(|(sub, number)| {
-            let state = TaskState::new(sub.stores.iter().map(|store| store.spec(&settings, 0)));
-            Task::new(sub.clone(), TaskId::new(number, 0), settings.clone(), state)
+            let (id, state) = (TaskId::new(number, 0), in_memory(&sub.stores));
+            Task::new(sub.clone(), id, settings.clone(), state, globals.clone())
         });
         let mut driver = TestDriver {
             tasks: tasks.collect(),
+            globals,
             topology,
             topics: HashMap::new(),
             in_transit: VecDeque::new(),
             stamp: Stamp { timestamp: now, ..Stamp::default() },
             auto_commit,
+            counts: Counts::default(),
         };
         driver.on_every_task(|task| task.init(now))?;
         Ok(driver)
@@ -75,12 +83,14 @@ impl TestDriverBuilder {
 pub struct TestDriver {
     topology: Topology,
     tasks: Vec<Task>,
+    globals: GlobalState,
     topics: HashMap<Arc<str>, TopicState>,
     /// Records on their way to a task's input, one at a time.
     in_transit: VecDeque<((usize, usize), Fetched)>,
     /// Its timestamp is the wall clock.
     stamp: Stamp,
     auto_commit: bool,
+    counts: Counts,
 }
 
 #[derive(Default)]
@@ -110,7 +120,7 @@ impl TestDriver {
         }
     }
 
-    /// Processes one record of an input topic.
+    /// Processes one record of an input topic, or of a global store's.
     pub fn pipe<K: Send + 'static, V: Send + 'static>(
         &mut self,
         topic: &Topic<K, V>,
@@ -118,7 +128,7 @@ impl TestDriver {
     ) -> Result<(), Error> {
         let mut buffers = Default::default();
         let raw = topic.encode(&record, &mut buffers)?;
-        if !self.send(&topic.name().into(), raw) {
+        if !self.send(&topic.name().into(), raw)? {
             return Err(
                 Error::new(ErrorKind::Topic, "no source reads this topic").on_topic(topic.name())
             );
@@ -164,7 +174,20 @@ impl TestDriver {
 
     /// The number of records and errors skipped since the last call.
     pub fn take_skipped(&mut self) -> u64 {
-        self.tasks.iter_mut().map(|task| task.take_counts().skipped).sum()
+        std::mem::take(&mut self.counts().skipped)
+    }
+
+    /// The number of writes that stores have dropped as expired since the last call.
+    pub fn take_expired_writes(&mut self) -> u64 {
+        std::mem::take(&mut self.counts().expired_writes)
+    }
+
+    fn counts(&mut self) -> &mut Counts {
+        for counts in self.tasks.iter_mut().map(Task::take_counts) {
+            self.counts.skipped += counts.skipped;
+            self.counts.expired_writes += counts.expired_writes;
+        }
+        &mut self.counts
     }
 
     fn on_every_task(
@@ -173,7 +196,7 @@ impl TestDriver {
     ) -> Result<(), Error> {
         for task in 0..self.tasks.len() {
             act(&mut self.tasks[task]).map_err(|failure| failure.error)?;
-            self.collect(task, false)?;
+            self.work(task)?;
         }
         self.settle()
     }
@@ -184,10 +207,14 @@ impl TestDriver {
             if task.is_hungry(input) {
                 task.offer(input, fetched);
             }
-            while task.step().map_err(|failure| failure.error)? {}
-            self.collect(index, false)?;
+            self.work(index)?;
         }
         Ok(())
+    }
+
+    fn work(&mut self, index: usize) -> Result<(), Error> {
+        while self.tasks[index].step().map_err(|failure| failure.error)? {}
+        self.collect(index, false)
     }
 
     /// Takes a task's output, with a commit if one is due.
@@ -203,15 +230,19 @@ impl TestDriver {
         for output in output {
             let topic = output.topic.clone();
             for (raw, _) in output.partition(1, 0)?.iter() {
-                self.send(&topic, raw.clone());
+                self.send(&topic, raw.clone())?;
                 self.topics.entry(topic.clone()).or_default().unread.push(raw, ());
             }
         }
         Ok(())
     }
 
-    /// Puts a record on its way to the source that reads its topic, and tells whether one does.
-    fn send(&mut self, topic: &Arc<str>, raw: RawRecord<'_>) -> bool {
+    /// Puts a record in the global store that holds its topic, and on its way to the source that
+    /// reads it. Tells whether there is either.
+    fn send(&mut self, topic: &Arc<str>, raw: RawRecord<'_>) -> Result<bool, Error> {
+        let (log, mut globals) = (Log::Global(topic.clone()), self.globals.write());
+        let global = globals.stores.iter_mut().find(|store| store.spec().log == log);
+        let held = global.map(|store| store.restore(raw.clone())).transpose()?.is_some();
         let state = self.topics.entry(topic.clone()).or_insert_with(|| {
             let subs = self.topology.sub_topologies().iter().enumerate();
             let sources =
@@ -233,7 +264,7 @@ impl TestDriver {
             });
             TopicState { reader, ..TopicState::default() }
         });
-        let Some(reader) = state.reader else { return false };
+        let Some(reader) = state.reader else { return Ok(held) };
         let mut records = Batch::default();
         records.push(raw, state.next_offset);
         state.next_offset += 1;
@@ -241,7 +272,7 @@ impl TestDriver {
             reader,
             Fetched { records, next_offset: state.next_offset, caught_up: true },
         ));
-        true
+        Ok(true)
     }
 }
 

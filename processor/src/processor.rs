@@ -6,7 +6,7 @@ use millbeck_core::{AnyRecord, Error, ErrorKind, Timestamp, catch_panic};
 use millbeck_stores::{PendingChange, Stamp};
 
 use crate::context::Context;
-use crate::punctuation::Punctuator;
+use crate::punctuation::{Call, Punctuator};
 use crate::task::flow::{Flow, Halted, Parcel, Step};
 
 /// One step of a topology. Each task has an instance of its own, and calls it for one record at a
@@ -44,6 +44,8 @@ pub(crate) type WatcherFn<P> =
 /// The callbacks that a processor has registered. They lie beside it, so they can take `&mut self`.
 pub(crate) struct Hooks<P> {
     pub punctuators: HashMap<Punctuator, PunctuatorFn<P>>,
+    /// The punctuator's call that is under way.
+    pub running: Option<Call>,
     /// By the store's place in the task's state.
     pub watchers: Vec<(usize, WatcherFn<P>)>,
 }
@@ -65,7 +67,7 @@ pub(crate) struct ProcessorStep<P> {
 
 impl<P: Processor> ProcessorStep<P> {
     pub fn new(processor: P) -> Self {
-        let hooks = Hooks { punctuators: HashMap::new(), watchers: Vec::new() };
+        let hooks = Hooks { punctuators: HashMap::new(), running: None, watchers: Vec::new() };
         Self { processor, hooks, initialized: false }
     }
 
@@ -113,14 +115,13 @@ impl<P: Processor> Step for ProcessorStep<P> {
         self.deliver_own_changes(flow)
     }
 
-    fn punctuate(
-        &mut self,
-        flow: &mut Flow<'_>,
-        which: Punctuator,
-        time: Timestamp,
-    ) -> Result<(), Halted> {
-        let Some(&callback) = self.hooks.punctuators.get(&which) else { return Ok(()) };
-        self.call(flow, flow.stamp(time), |processor, ctx| callback(processor, ctx, time))?;
+    fn punctuate(&mut self, flow: &mut Flow<'_>, call: Call) -> Result<(), Halted> {
+        let Some(&callback) = self.hooks.punctuators.get(&call.punctuator) else { return Ok(()) };
+        self.hooks.running = Some(call);
+        self.call(flow, flow.stamp(call.time), |processor, ctx| {
+            callback(processor, ctx, call.time)
+        })?;
+        self.hooks.running = None;
         self.deliver_own_changes(flow)
     }
 

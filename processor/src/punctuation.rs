@@ -1,4 +1,4 @@
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -72,12 +72,22 @@ struct Scheduled {
     node: usize,
 }
 
+/// One call of a node's punctuator.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Call {
+    pub punctuator: Punctuator,
+    pub node: usize,
+    pub time: Timestamp,
+}
+
 /// A task's punctuators, merged into one stream of due instants per clock.
 #[derive(Default)]
 pub(crate) struct Timetable {
     scheduled: HashMap<Punctuator, Scheduled>,
     queues: [BTreeSet<(Timestamp, Punctuator)>; 2],
     issued: u64,
+    /// Calls that have asked to be made again, each once.
+    repeats: VecDeque<Call>,
 }
 
 impl Timetable {
@@ -102,19 +112,35 @@ impl Timetable {
         }
     }
 
+    pub fn repeat(&mut self, call: Call) {
+        if !self.repeats.contains(&call) {
+            self.repeats.push_back(call);
+        }
+    }
+
+    #[inline]
+    pub fn has_repeats(&self) -> bool {
+        !self.repeats.is_empty()
+    }
+
+    #[inline]
+    pub fn take_repeat(&mut self) -> Option<Call> {
+        self.repeats.pop_front()
+    }
+
     #[inline]
     pub fn next_due(&self, clock: Clock) -> Option<Timestamp> {
         self.queues[clock as usize].first().map(|&(due, _)| due)
     }
 
-    /// The punctuators that are due at `now`, each with its node. They move on to their next ticks.
-    pub fn take_due(&mut self, clock: Clock, now: Timestamp) -> Vec<(Punctuator, usize)> {
+    /// The calls that are due at `now`. Their punctuators move on to their next ticks.
+    pub fn take_due(&mut self, clock: Clock, now: Timestamp) -> Vec<Call> {
         let mut due = Vec::new();
         while self.next_due(clock).is_some_and(|next| next <= now)
             && let Some((_, punctuator)) = self.queues[clock as usize].pop_first()
             && let Some(scheduled) = self.scheduled.remove(&punctuator)
         {
-            due.push((punctuator, scheduled.node));
+            due.push(Call { punctuator, node: scheduled.node, time: now });
             if let Some(ticks) = scheduled.ticks.after(now) {
                 self.insert(punctuator, Scheduled { ticks, ..scheduled });
             }

@@ -11,8 +11,13 @@ fn task() -> Task {
     let source = builder.source(Source::topics(["a", "b"]), Ignore, Ignore);
     builder.sink("out", source, Ignore, Ignore);
     let graph = builder.build().unwrap().sub_topologies()[0].clone();
-    let mut task =
-        Task::new(graph.clone(), TaskId::new(0, 0), TaskSettings::new("app"), Default::default());
+    let mut task = Task::new(
+        graph.clone(),
+        TaskId::new(0, 0),
+        TaskSettings::new("app"),
+        Default::default(),
+        Default::default(),
+    );
     for topic in ["a", "b"] {
         task.add_input(
             &graph.sources[0],

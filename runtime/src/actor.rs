@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use futures::{Stream, StreamExt, stream};
 use millbeck_core::{TaskId, Timestamp, TopicPartition};
-use millbeck_processor::task::{Failure, Task};
-use millbeck_stores::{Mark, TaskState};
+use millbeck_processor::task::{Failure, Position, Task};
+use millbeck_stores::{Log, TaskState};
 use tokio::sync::{mpsc, watch};
 
 use crate::blocking::thread_gone;
@@ -17,6 +17,7 @@ use crate::checkpoint::{Budget, Checkpoints};
 use crate::cluster::{Consumer, Feed};
 use crate::instance::Instance;
 use crate::query::Query;
+use crate::restore::Restore;
 use crate::round::{Order, ordered};
 use crate::takeover::{Latest, Start, Takeover};
 use crate::topics::Topics;
@@ -54,7 +55,7 @@ pub(crate) async fn run(
     stage: Stage,
     id: TaskId,
     mut local: Local,
-    restore: Arc<dyn Consumer>,
+    changelogs: Arc<dyn Consumer>,
     not_before: Option<tokio::time::Instant>,
 ) -> Local {
     let Local { state, checkpoints, latest } = &mut local;
@@ -65,18 +66,10 @@ pub(crate) async fn run(
             // If the task fails again, the others lose only what they do from now on.
             instance.commit_wanted.notify_one();
         }
-        Takeover {
-            instance,
-            topics,
-            task: id,
-            budget,
-            consumer: restore,
-            state,
-            checkpoints,
-            latest,
-        }
-        .run()
-        .await
+        let restore = Restore { instance, topics, task: Some(id), budget, state, checkpoints };
+        Takeover { task: id, restore, changelogs: &*changelogs, inputs: &*stage.input, latest }
+            .run()
+            .await
     };
     let starts = tokio::select! {
         biased;
@@ -102,8 +95,8 @@ struct Actor {
     commands: mpsc::UnboundedReceiver<ToTask>,
     /// Messages that the writer has had no room for. Output waits in the task, so these are few.
     outbox: VecDeque<ToWriter>,
-    /// When the epoch whose commit is in flight was sealed.
-    sealed_at: Option<Timestamp>,
+    /// When the epoch whose commit is in flight was sealed, and where its inputs stood.
+    sealed: Option<(Timestamp, Vec<(TopicPartition, Position)>)>,
     asked_for_commit: bool,
     /// The last barrier has passed.
     finished: bool,
@@ -117,7 +110,9 @@ impl Actor {
         starts: Vec<Start>,
     ) -> Local {
         let graph = stage.instance.topology.sub_topologies()[id.sub_topology as usize].clone();
-        let mut task = Task::new(graph.clone(), id, stage.instance.config.task.clone(), state);
+        let (settings, globals) =
+            (stage.instance.config.task.clone(), stage.instance.globals.clone());
+        let mut task = Task::new(graph.clone(), id, settings, state, globals);
         let mut feeds = Vec::new();
         for Start { source, partition, position } in starts {
             task.add_input(&graph.sources[source], partition.clone(), position);
@@ -135,7 +130,7 @@ impl Actor {
             feeds,
             commands,
             outbox,
-            sealed_at: None,
+            sealed: None,
             asked_for_commit: false,
             finished: false,
         };
@@ -145,7 +140,7 @@ impl Actor {
         }
         // The commit in flight may still succeed, and a store with no changelog has no other copy of it.
         actor.outbox.clear();
-        while actor.sealed_at.is_some()
+        while actor.sealed.is_some()
             && let Some(command) = actor.commands.recv().await
         {
             if let ToTask::Committed(ends) = command {
@@ -168,8 +163,8 @@ impl Actor {
             deadline.send_if_modified(|deadline| {
                 std::mem::replace(deadline, next_deadline) != next_deadline
             });
-            let to_send = !self.outbox.is_empty()
-                || (self.sealed_at.is_none() && self.task.output_bytes() > 0);
+            let to_send =
+                !self.outbox.is_empty() || (self.sealed.is_none() && self.task.output_bytes() > 0);
             tokio::select! {
                 biased;
                 command = self.commands.recv() => match command {
@@ -183,7 +178,7 @@ impl Actor {
                     permit.send(message.unwrap_or_else(|| ToWriter::Output(self.id, self.task.take_output())));
                 }
                 () = self.checkpoints.written() => self.checkpoints.finish(self.task.state_mut()).await?,
-                Some(query) = queries.recv() => query(self.task.state()),
+                Some(query) = queries.recv() => query(self.task.state(), self.task.clocks()),
                 () = std::future::ready(()), if more && open => {}
                 fed = poll_fn(|cx| Self::poll_feeds(&mut self.feeds, &mut self.task, cx)), if open => fed?,
                 _ = timer.next() => {}
@@ -259,7 +254,7 @@ impl Actor {
     fn relieve_pressure(&mut self) {
         let wanted =
             self.task.commit_requested() || self.stage.budget.wants_commit(self.task.state());
-        if wanted && !self.asked_for_commit && self.sealed_at.is_none() {
+        if wanted && !self.asked_for_commit && self.sealed.is_none() {
             self.asked_for_commit = true;
             self.outbox.push_back(ToWriter::CommitWanted);
         }
@@ -268,26 +263,26 @@ impl Actor {
 
     fn seal(&mut self, last: bool) -> Result<(), Failure> {
         let epoch = self.task.seal()?;
+        self.sealed = Some((Timestamp::now(), epoch.positions.clone()));
         self.outbox.push_back(ToWriter::Sealed(self.id, epoch));
-        (self.sealed_at, self.asked_for_commit, self.finished) =
-            (Some(Timestamp::now()), false, last);
+        (self.asked_for_commit, self.finished) = (false, last);
         Ok(())
     }
 
     fn committed(&mut self, ends: Option<&HashMap<TopicPartition, i64>>) {
-        let sealed_at = self.sealed_at.take();
+        let Some((sealed_at, positions)) = self.sealed.take() else { return };
         for store in &mut self.task.state_mut().stores {
             store.commit();
             // The broker's answer proves that nobody else has written the changelog meanwhile.
-            if let (Some(ends), Some(as_of), Some(mark), Some(changelog)) =
-                (ends, sealed_at, store.mark(), &store.spec().changelog)
-            {
-                store.set_mark(Mark {
-                    position: ends.get(changelog).copied().unwrap_or(mark.position),
-                    as_of,
-                    ..mark
-                });
-            }
+            let Some(ends) = ends else { continue };
+            let position = match &store.spec().log {
+                Log::Changelog(changelog) => ends.get(changelog).copied(),
+                Log::Source(source) => {
+                    positions.iter().find(|(input, _)| input == source).map(|(_, at)| at.offset)
+                }
+                Log::None | Log::Global(_) => continue,
+            };
+            store.advance_mark(0, position, Some(sealed_at));
         }
     }
 
@@ -296,6 +291,7 @@ impl Actor {
         self.stage.instance.count(|stats| {
             stats.processed += counts.processed;
             stats.skipped += counts.skipped;
+            stats.expired_writes += counts.expired_writes;
         });
     }
 }

@@ -15,8 +15,8 @@ use crate::config::Config;
 use crate::coordinator::Coordinator;
 use crate::instance::{Instance, Stats};
 use crate::layout::control_topic;
-use crate::query;
 use crate::topics::Topics;
+use crate::{globals, query};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
@@ -28,7 +28,6 @@ const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
 #[must_use = "dropping an application closes it"]
 pub struct Application {
     instance: Arc<Instance>,
-    closing: watch::Sender<bool>,
     outcome: watch::Receiver<Option<Result<(), Error>>>,
 }
 
@@ -66,16 +65,18 @@ impl Application {
             cluster,
             disk,
             registry: Default::default(),
+            globals: Default::default(),
+            globals_loaded: watch::Sender::new(false),
+            closing: watch::Sender::new(false),
             commit_wanted: Notify::new(),
             stats: Default::default(),
         });
-        let closing = watch::Sender::new(false);
         let (publisher, outcome) = watch::channel(None);
-        let coordinator = Coordinator::new(instance.clone(), member, topics, closing.subscribe());
+        let coordinator = Coordinator::new(instance.clone(), member, topics);
         tokio::spawn(
             async move { publisher.send_replace(Some(coordinator.run().await)) }.instrument(span),
         );
-        Ok(Self { instance, closing, outcome })
+        Ok(Self { instance, outcome })
     }
 
     /// Runs until `shutdown` ends, and then closes; or until the application fails.
@@ -93,7 +94,7 @@ impl Application {
     /// Gives the error that had stopped the application, if one had. An error in closing loses
     /// nothing: what was not committed is processed again at the next start.
     pub async fn close(self) -> Result<(), Error> {
-        self.closing.send_replace(true);
+        self.instance.close();
         self.ended().await
     }
 
@@ -119,7 +120,8 @@ impl Application {
     }
 
     /// Waits until all input there is has been processed and committed, repartition topics included,
-    /// and asks for commits meanwhile. For tests and batch jobs: while input keeps coming, it may not end.
+    /// and the global stores are current. It asks for commits meanwhile. For tests and batch jobs:
+    /// while input keeps coming, it may not end.
     pub async fn drain(&self) -> Result<(), Error> {
         let drained = async {
             loop {
@@ -153,6 +155,14 @@ impl Application {
                 != Some(cluster.extent(partition).await?.end)
             {
                 return Ok(false);
+            }
+        }
+        for (store, partitions) in globals::partitions(&self.instance).iter().enumerate() {
+            for partition in partitions {
+                let end = cluster.extent(partition).await?.end;
+                if globals::position(&self.instance, store, partition) < Some(end) {
+                    return Ok(false);
+                }
             }
         }
         Ok(true)
@@ -208,6 +218,6 @@ impl std::fmt::Debug for Application {
 
 impl Drop for Application {
     fn drop(&mut self) {
-        self.closing.send_replace(true);
+        self.instance.close();
     }
 }

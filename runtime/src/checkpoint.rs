@@ -1,12 +1,14 @@
 //! When a task's committed writes go to its file, and the thread that takes them there.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::{BoxFuture, MaybeDone, maybe_done};
 use millbeck_core::{Error, ErrorKind, TaskId};
-use millbeck_stores::{Load, Mark, Saved, StateDirectory, TaskFile, TaskState};
+use millbeck_stores::{FileOptions, Load, Log, Mark, Saved, StateDirectory, Storage, TaskState};
 use tempfile::TempDir;
 use tokio::time::Instant;
 
@@ -17,7 +19,8 @@ use crate::instance::Instance;
 
 /// Fields drop in order: the files close before the lock is released.
 pub(crate) struct Files {
-    open: HashMap<TaskId, TaskFile>,
+    /// By task, and under `None` the global stores'.
+    open: HashMap<Option<TaskId>, Storage>,
     directory: StateDirectory,
     _temporary: Option<TempDir>,
 }
@@ -56,13 +59,29 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn new(config: &Config, stateful_tasks: usize) -> Self {
-        let share = |total: usize| total / stateful_tasks.max(1);
-        let limit = Load {
-            bytes: share(config.budget.layers().min(4 * config.uncommitted_max_bytes)).max(1),
-            records: config.max_replay_records,
+    /// The global stores, if there are any, have one of this many parts of the stores' memory.
+    const PARTS: usize = 4;
+
+    fn new(config: &Config, parts: usize, writers: usize, files: usize) -> Self {
+        let share = |total: usize, among: usize| total / Self::PARTS * parts / among.max(1);
+        let layers = config.budget.layers().min(config.uncommitted_max_bytes.saturating_mul(4));
+        let limit =
+            Load { bytes: share(layers, writers).max(1), records: config.max_replay_records };
+        Self { limit, cache_bytes: share(config.budget.cache(), files) }
+    }
+
+    pub fn of_globals(config: &Config) -> Self {
+        Self::new(config, 1, 1, 1)
+    }
+
+    /// A file's cache cannot shrink, so it leaves room for every task that may come here.
+    pub fn of_task(instance: &Instance, held: &BTreeSet<TaskId>) -> Self {
+        let subs = instance.topology.sub_topologies();
+        let stateful = |tasks: &BTreeSet<TaskId>| {
+            tasks.iter().filter(|task| !subs[task.sub_topology as usize].stores.is_empty()).count()
         };
-        Self { limit, cache_bytes: share(config.budget.cache()) }
+        let parts = Self::PARTS - usize::from(!instance.topology.global_stores().is_empty());
+        Self::new(&instance.config, parts, stateful(held), stateful(&instance.layout().tasks()))
     }
 
     #[inline]
@@ -79,23 +98,27 @@ impl Budget {
 /// dropped without harm.
 pub(crate) struct Checkpoints {
     instance: Arc<Instance>,
-    task: TaskId,
+    /// `None` for the global stores.
+    task: Option<TaskId>,
     opened: bool,
+    /// Whether a file has been set aside while in use. A second means that the disk is at fault.
+    discarded: bool,
     under_way: MaybeDone<BoxFuture<'static, Result<Vec<Saved>>>>,
     /// When the last checkpoint began, and the marks that it carried.
     last: (Instant, Vec<Option<Mark>>),
 }
 
 fn marks(state: &TaskState) -> Vec<Option<Mark>> {
-    state.persistent().map(|store| store.mark()).collect()
+    state.persistent().map(|store| store.mark().cloned()).collect()
 }
 
 impl Checkpoints {
-    pub fn new(instance: Arc<Instance>, task: TaskId) -> Self {
+    pub fn new(instance: Arc<Instance>, task: Option<TaskId>) -> Self {
         Self {
             instance,
             task,
             opened: false,
+            discarded: false,
             under_way: MaybeDone::Gone,
             last: (Instant::now(), Vec::new()),
         }
@@ -103,19 +126,17 @@ impl Checkpoints {
 
     /// Opens the task's file, if it needs one and that has not been done.
     pub async fn open(&mut self, state: &mut TaskState, budget: Budget) -> Result<()> {
-        let (task, names) = (
-            self.task,
-            state.persistent().map(|store| store.spec().name.clone()).collect::<Vec<_>>(),
-        );
-        if self.opened || names.is_empty() {
+        let stores: Vec<_> = state.persistent().map(|store| store.spec().clone()).collect();
+        if self.opened || stores.is_empty() {
             return Ok(());
         }
+        let (task, verify) = (self.task, self.instance.config.verify_state);
+        let options = FileOptions { cache_bytes: budget.cache_bytes, verify };
         let open = move |files: &mut Files| {
             // An earlier attempt may have opened it after its caller gave up.
             files.open.remove(&task);
-            let (file, saved) =
-                TaskFile::open(&files.directory.task_file(task), budget.cache_bytes, &names)?;
-            files.open.insert(task, file);
+            let (storage, saved) = Storage::open(&files.directory, task, options, &stores)?;
+            files.open.insert(task, storage);
             Ok(saved)
         };
         state.load(self.instance.disk.call(open).await?);
@@ -130,9 +151,9 @@ impl Checkpoints {
     pub fn start_if_due(&mut self, state: &mut TaskState, budget: Budget) {
         // Nothing else has the writes of a store with no changelog.
         let unlogged = || {
-            state.persistent().any(|store| {
-                store.spec().changelog.is_none() && !store.backlog().committed.is_empty()
-            })
+            state
+                .persistent()
+                .any(|store| store.spec().log == Log::None && !store.backlog().committed.is_empty())
         };
         let old = || {
             self.last.0.elapsed() >= self.instance.config.checkpoint_interval
@@ -141,6 +162,20 @@ impl Checkpoints {
         if state.backlog().committed.reaches(budget.limit, 2) || unlogged() || old() {
             self.start(state);
         }
+    }
+
+    /// How soon to ask [`start_if_due`](Self::start_if_due) again, for one who has no other reason to.
+    pub fn idle_check(&self) -> Duration {
+        self.instance.config.checkpoint_interval.max(Duration::from_millis(100))
+    }
+
+    /// Holds a restore back while its writes fill the budget.
+    pub async fn keep_within(&mut self, state: &mut TaskState, budget: Budget) -> Result<()> {
+        if budget.is_spent(state) || self.written().now_or_never().is_some() {
+            self.finish(state).await?;
+        }
+        self.start_if_due(state, budget);
+        Ok(())
     }
 
     fn start(&mut self, state: &mut TaskState) {
@@ -166,10 +201,34 @@ impl Checkpoints {
         if !matches!(self.under_way, MaybeDone::Gone) {
             self.written().await;
         }
+        self.finish_if_written(state)
+    }
+
+    /// Takes up a checkpoint for which [`written`](Self::written) has ended.
+    pub fn finish_if_written(&mut self, state: &mut TaskState) -> Result<()> {
         let Some(saved) = Pin::new(&mut self.under_way).take_output() else { return Ok(()) };
-        state.finish_checkpoint(saved.map_err(|error| error.in_task(self.task))?);
+        let locate = |error: Error| self.task.into_iter().fold(error, Error::in_task);
+        state.finish_checkpoint(saved.map_err(locate)?);
         self.instance.count(|stats| stats.checkpoints += 1);
         Ok(())
+    }
+
+    /// If the file has been found damaged, sets it aside and empties the stores, so that the next
+    /// takeover rebuilds them. Tells whether it did.
+    pub async fn discard_if_damaged(&mut self, state: &mut TaskState) -> bool {
+        let task = self.task;
+        let discard = move |files: &mut Files| {
+            let damaged = files.open.get(&task).is_some_and(Storage::is_damaged);
+            Ok(damaged && files.open.remove(&task).is_some())
+        };
+        if self.discarded || !self.instance.disk.call(discard).await.unwrap_or(false) {
+            return false;
+        }
+        let rebuilt = state.persistent().count() as u64;
+        self.instance.count(|stats| stats.rebuilt_stores += rebuilt);
+        *state = TaskState::new(state.stores.iter().map(|store| store.spec().clone()));
+        *self = Self { discarded: true, ..Self::new(self.instance.clone(), task) };
+        true
     }
 
     /// Writes all that is committed, and closes the file.

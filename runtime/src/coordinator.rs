@@ -6,58 +6,35 @@
 use std::collections::HashMap;
 use std::future::Future;
 use std::sync::Arc;
-use std::time::Duration;
 
 use millbeck_core::{Error, ErrorKind, TaskId};
-use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
+use tracing::Instrument;
 
 use crate::actor::Local;
+use crate::backoff::Backoff;
 use crate::blocking::thread_gone;
 use crate::cluster::{Member, Result, evicted, is_transient};
 use crate::config::Config;
+use crate::globals::Globals;
 use crate::instance::Instance;
 use crate::layout::control_topic;
 use crate::ownership::Ownership;
-use crate::round::{Clients, Order, Round, Trouble};
+use crate::round::{Clients, Order, Round, Trouble, crashed};
 use crate::topics::{self, Topics};
-
-/// Pauses that double while a fault repeats, and start again once it has stayed away.
-#[derive(Clone, Copy)]
-struct Backoff {
-    pause: Duration,
-    until: Instant,
-}
-
-impl Backoff {
-    const FIRST: Duration = Duration::from_millis(50);
-    const LONGEST: Duration = Duration::from_secs(5);
-
-    /// A fault counts as a repeat if there has been no time for a commit since the last pause.
-    fn after(previous: Option<Self>, config: &Config) -> Self {
-        let memory = Self::LONGEST + config.commit_interval;
-        let repeating = previous.filter(|previous| previous.until.elapsed() < memory);
-        let pause =
-            repeating.map_or(Self::FIRST, |previous| (previous.pause * 2).min(Self::LONGEST));
-        Self { pause, until: Instant::now() + pause }
-    }
-}
 
 pub(crate) struct Coordinator {
     instance: Arc<Instance>,
     member: Arc<dyn Member>,
     topics: Arc<Topics>,
-    closing: watch::Receiver<bool>,
+    globals: JoinSet<Globals>,
     ownership: Option<Ownership>,
     locals: HashMap<TaskId, Local>,
-    /// For the tasks that the error policy restarts.
+    /// For the tasks that are restarted, by the error policy or for a damaged file.
     restarts: HashMap<TaskId, Backoff>,
     /// Whether the last round ended with all its work committed.
     clean: bool,
-}
-
-async fn closed(mut closing: watch::Receiver<bool>) {
-    let _ = closing.wait_for(|closing| *closing).await;
 }
 
 /// Ends, with the reason, when the instance stops being `member_id`.
@@ -73,19 +50,17 @@ async fn unseated(member: &dyn Member, member_id: &str) -> Error {
 }
 
 impl Coordinator {
-    pub fn new(
-        instance: Arc<Instance>,
-        member: Arc<dyn Member>,
-        topics: Topics,
-        closing: watch::Receiver<bool>,
-    ) -> Self {
+    pub fn new(instance: Arc<Instance>, member: Arc<dyn Member>, topics: Topics) -> Self {
         let (topics, locals, restarts) = (Arc::new(topics), HashMap::new(), HashMap::new());
-        Self { instance, member, topics, closing, ownership: None, locals, restarts, clean: true }
+        let globals = JoinSet::new();
+        Self { instance, member, topics, globals, ownership: None, locals, restarts, clean: true }
     }
 
     /// Runs until the application is closed or fails, and then shuts it down within its timeout.
     pub async fn run(mut self) -> Result<()> {
-        let (limit, closing) = (self.instance.config.close_timeout, self.closing.clone());
+        let (limit, instance) = (self.instance.config.close_timeout, self.instance.clone());
+        let globals = Globals::new(instance.clone(), self.topics.clone());
+        self.globals.spawn(globals.run().in_current_span());
         let too_late = || {
             Error::new(
                 ErrorKind::Unavailable,
@@ -94,7 +69,7 @@ impl Coordinator {
             .advise("Nothing is lost: what was not committed is processed again at the next start")
         };
         let deadline = async {
-            closed(closing).await;
+            instance.closed().await;
             sleep(limit).await;
         };
         let mut deadline = std::pin::pin!(deadline);
@@ -105,8 +80,9 @@ impl Coordinator {
         if let Err(error) = &outcome {
             tracing::error!("stopping: {error}");
         }
+        instance.close();
         let shut_down = tokio::select! {
-            shut_down = tokio::time::timeout(limit, self.shut_down()) => shut_down.ok(),
+            shut_down = self.shut_down() => Some(shut_down),
             () = deadline => None,
         };
         outcome.and(shut_down.unwrap_or_else(|| Err(too_late())))
@@ -117,16 +93,18 @@ impl Coordinator {
         loop {
             let outcome = self.round().await;
             match outcome {
-                Err(error) if is_transient(&error) && !*self.closing.borrow() => {
+                Err(error) if is_transient(&error) && !self.instance.is_closing() => {
                     tracing::warn!("going back to the last commit: {error}");
                     let until =
                         backoff.insert(Backoff::after(backoff, &self.instance.config)).until;
-                    if unless_closed(&self.closing, tokio::time::sleep_until(until)).await.is_none()
+                    if unless_closed(&self.instance, tokio::time::sleep_until(until))
+                        .await
+                        .is_none()
                     {
                         return Ok(());
                     }
                 }
-                Ok(()) if !*self.closing.borrow() => {}
+                Ok(()) if !self.instance.is_closing() => {}
                 outcome => return outcome,
             }
         }
@@ -134,8 +112,8 @@ impl Coordinator {
 
     /// Gets tasks, and runs them until there is a reason to stop.
     async fn round(&mut self) -> Result<()> {
-        let closing = self.closing.clone();
-        let Some(clients) = unless_closed(&closing, self.prepare()).await.transpose()?.flatten()
+        let instance = self.instance.clone();
+        let Some(clients) = unless_closed(&instance, self.prepare()).await.transpose()?.flatten()
         else {
             return Ok(());
         };
@@ -158,7 +136,7 @@ impl Coordinator {
         let mut troubles: Vec<Trouble> = Vec::new();
         let planned = async {
             tokio::select! {
-                () = closed(closing) => (Order::Finish, Ok(())),
+                () = instance.closed() => (Order::Finish, Ok(())),
                 grown = ownership.grow(&wanted) => (Order::Finish, grown),
                 // The change may be fatal, and records read since could be in the wrong place.
                 changed = topics.changed(instance) => (Order::Abort, changed),
@@ -188,6 +166,12 @@ impl Coordinator {
         self.clean = order == Order::Finish && troubles.is_empty();
         if !troubles.is_empty() {
             instance.count(|stats| stats.rollbacks += 1);
+        }
+        for (task, failure) in &mut troubles {
+            let local = task.and_then(|task| locals.get_mut(&task));
+            if let Some(local) = local.filter(|_| failure.error.kind() == ErrorKind::Storage) {
+                failure.restart = local.checkpoints.discard_if_damaged(&mut local.state).await;
+            }
         }
         judge(troubles, restarts, &instance.config)
     }
@@ -252,6 +236,10 @@ impl Coordinator {
 
     async fn shut_down(mut self) -> Result<()> {
         let saved = close_all(std::mem::take(&mut self.locals).into_values()).await;
+        let globals = match self.globals.join_next().await.transpose() {
+            Ok(Some(globals)) => globals.close().await,
+            ended => ended.map(drop).map_err(crashed),
+        };
         self.instance.disk.close().await;
         // After an unclean end the report stays, so that the next owner settles our transaction.
         if let Some(ownership) = self.ownership.take().filter(|_| self.clean) {
@@ -265,17 +253,14 @@ impl Coordinator {
             }
         }
         self.member.leave().await;
-        saved
+        globals.and(saved)
     }
 }
 
-async fn unless_closed<T>(
-    closing: &watch::Receiver<bool>,
-    work: impl Future<Output = T>,
-) -> Option<T> {
+async fn unless_closed<T>(instance: &Instance, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         biased;
-        () = closed(closing.clone()) => None,
+        () = instance.closed() => None,
         done = work => Some(done),
     }
 }
@@ -287,7 +272,7 @@ async fn close_all(locals: impl IntoIterator<Item = Local>) -> Result<()> {
     futures::future::join_all(closing).await.into_iter().collect()
 }
 
-/// The first fatal error, or else the first transient one. A task that the policy restarts pauses by
+/// The first fatal error, or else the first transient one. A task that is restarted pauses by
 /// itself, and is no reason for the others to.
 fn judge(
     troubles: Vec<Trouble>,
@@ -298,7 +283,7 @@ fn judge(
     for (task, failure) in troubles {
         match task.filter(|_| failure.restart) {
             Some(task) => {
-                tracing::warn!("restarting a task, by the error policy: {}", failure.error);
+                tracing::warn!("restarting a task: {}", failure.error);
                 restarts.insert(task, Backoff::after(restarts.get(&task).copied(), config));
             }
             None if is_transient(&failure.error) => outcome = outcome.and(Err(failure.error)),

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use millbeck_processor::store::GlobalState;
 use millbeck_processor::topology::Topology;
 use tokio::sync::{Notify, watch};
 
@@ -19,6 +20,8 @@ pub struct Stats {
     pub processed: u64,
     /// Errors skipped by policy, and records passed over for their timestamps.
     pub skipped: u64,
+    /// Writes that a store dropped, because they were older than its retention.
+    pub expired_writes: u64,
     /// Changelog records replayed into stores.
     pub restored: u64,
     /// Stores whose local data was of no use, and that were read from their changelogs afresh.
@@ -39,6 +42,9 @@ pub(crate) struct Instance {
     pub cluster: Arc<dyn Cluster>,
     pub disk: Disk,
     pub registry: Registry,
+    pub globals: GlobalState,
+    pub globals_loaded: watch::Sender<bool>,
+    pub closing: watch::Sender<bool>,
     pub layout: watch::Sender<Arc<Layout>>,
     /// Asks the writer for a commit, from outside the tasks.
     pub commit_wanted: Notify,
@@ -48,6 +54,19 @@ pub(crate) struct Instance {
 impl Instance {
     pub fn count<T>(&self, update: impl FnOnce(&mut Stats) -> T) -> T {
         update(&mut self.stats.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Asks every part to finish.
+    pub fn close(&self) {
+        self.closing.send_replace(true);
+    }
+
+    pub fn is_closing(&self) -> bool {
+        *self.closing.borrow()
+    }
+
+    pub async fn closed(&self) {
+        let _ = self.closing.subscribe().wait_for(|closing| *closing).await;
     }
 
     pub fn layout(&self) -> Arc<Layout> {

@@ -1,11 +1,14 @@
 //! From a topology and the cluster's topics to tasks and internal topics. Pure.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition, check_name};
+use millbeck_processor::store::Backing;
 use millbeck_processor::topology::{
     Destination, SubTopology, Subscription, Topology, repartition_topic,
 };
+use millbeck_stores::Shape;
 
 use crate::cluster::{Result, TopicConfig, TopicSpec};
 use crate::config::Config;
@@ -28,6 +31,8 @@ pub(crate) struct InternalTopic {
     pub spec: TopicSpec,
     /// The topics that its partition count follows from, for error messages.
     pub follows: String,
+    /// A setting that must be at least this many milliseconds, or a restore would miss records.
+    pub keeps: Option<(&'static str, u64)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,6 +40,8 @@ pub(crate) struct Layout {
     /// By sub-topology.
     pub inputs: Vec<Vec<InputTopic>>,
     pub internal: Vec<InternalTopic>,
+    /// Each global store's topic, and its partition count.
+    pub globals: Vec<(String, u32)>,
 }
 
 pub(crate) fn control_topic(config: &Config) -> String {
@@ -56,7 +63,8 @@ pub(crate) fn internal_names(topology: &Topology, config: &Config) -> Vec<String
 
 /// The user's topics that the topology names, to read or to write.
 pub(crate) fn named_topics(topology: &Topology) -> BTreeSet<String> {
-    let mut names = BTreeSet::new();
+    let followed = topology.all_stores().filter_map(|store| store.followed_topic());
+    let mut names: BTreeSet<String> = followed.map(str::to_owned).collect();
     for sub in topology.sub_topologies() {
         for source in &sub.sources {
             if let Subscription::Topics(topics) = &source.subscription {
@@ -85,7 +93,14 @@ impl Layout {
     pub fn plan(topology: &Topology, config: &Config, external: &Counts) -> Result<Self> {
         let subs = topology.sub_topologies();
         let inputs = subs.iter().map(|sub| input_topics(sub, config.application_id(), external));
-        let mut layout = Self { inputs: inputs.collect::<Result<_>>()?, internal: Vec::new() };
+        let globals = topology.global_stores().iter().filter_map(|store| store.followed_topic());
+        let globals =
+            globals.map(|topic| (topic.into(), external.get(topic).copied().unwrap_or(0)));
+        let mut layout = Self {
+            inputs: inputs.collect::<Result<_>>()?,
+            internal: Vec::new(),
+            globals: globals.collect(),
+        };
         layout.check_read_once()?;
         let groups = subs
             .iter()
@@ -174,17 +189,22 @@ impl Layout {
 
     fn internal_topics(&self, topology: &Topology, config: &Config) -> Result<Vec<InternalTopic>> {
         let mut topics = Vec::new();
-        let mut add =
-            |name: String, partitions, defaults: &[(&str, &str)], own: &TopicConfig, follows| {
-                let defaults = defaults.iter().chain(&[("message.timestamp.type", "CreateTime")]);
-                let mut settings: TopicConfig =
-                    defaults.map(|&(key, value)| (key.into(), value.into())).collect();
-                settings.extend(config.topic_config.clone().into_iter().chain(own.clone()));
-                topics.push(InternalTopic {
-                    spec: TopicSpec { name, partitions, config: settings },
-                    follows,
-                });
-            };
+        let mut add = |name: String,
+                       partitions,
+                       defaults: &[(&str, &str)],
+                       own: &TopicConfig,
+                       follows,
+                       keeps| {
+            let defaults = defaults.iter().chain(&[("message.timestamp.type", "CreateTime")]);
+            let mut settings: TopicConfig =
+                defaults.map(|&(key, value)| (key.into(), value.into())).collect();
+            settings.extend(config.topic_config.clone().into_iter().chain(own.clone()));
+            topics.push(InternalTopic {
+                spec: TopicSpec { name, partitions, config: settings },
+                follows,
+                keeps,
+            });
+        };
         for (index, (sub, inputs)) in topology.sub_topologies().iter().zip(&self.inputs).enumerate()
         {
             for topic in inputs.iter().filter(|topic| topic.repartition) {
@@ -196,26 +216,35 @@ impl Layout {
                 let upstream = Self::writers(topology, config, &topic.name)
                     .flat_map(|writer| &self.inputs[writer]);
                 let follows = list(upstream.chain(inputs).filter(|other| other.name != topic.name));
-                add(topic.name.clone(), topic.partitions, &defaults, &TopicConfig::new(), follows);
+                add(
+                    topic.name.clone(),
+                    topic.partitions,
+                    &defaults,
+                    &TopicConfig::new(),
+                    follows,
+                    None,
+                );
             }
             for store in &sub.stores {
-                if let (Some(name), Some(own)) =
-                    (store.changelog_topic(config.application_id()), &store.changelog_config)
-                {
-                    add(
-                        name,
-                        self.task_count(index),
-                        &[("cleanup.policy", "compact")],
-                        own,
-                        list(inputs),
-                    );
-                }
+                let (Some(name), Backing::Changelog(own)) =
+                    (store.changelog_topic(config.application_id()), &store.backing)
+                else {
+                    continue;
+                };
+                let (policy, history) = changelog_settings(store.layout.shape, config);
+                let mut settings = TopicConfig::from_iter(history.map(|(key, needed, margin)| {
+                    (key.into(), millis(needed.saturating_add(margin)).to_string())
+                }));
+                settings.extend(own.clone());
+                let keeps = history.map(|(key, needed, _)| (key, millis(needed)));
+                let defaults = [("cleanup.policy", policy)];
+                add(name, self.task_count(index), &defaults, &settings, list(inputs), keeps);
             }
         }
         // Short segments, because only closed ones are compacted and every claim reads the topic whole.
         let own = [("cleanup.policy", "compact"), ("segment.ms", "3600000")]
             .map(|(key, value)| (key.into(), value.into()));
-        add(control_topic(config), 1, &[], &own.into(), "it always has 1".into());
+        add(control_topic(config), 1, &[], &own.into(), "it always has 1".into(), None);
         for topic in &topics {
             let too_long = |mistake| {
                 Error::new(ErrorKind::Config, mistake).advise("Shorten application.id or the name")
@@ -224,6 +253,31 @@ impl Layout {
         }
         Ok(topics)
     }
+}
+
+/// A changelog's `cleanup.policy`, and for a store with a history the setting that keeps it in the
+/// log, its length, and the margin that Java adds to that.
+fn changelog_settings(
+    shape: Shape,
+    config: &Config,
+) -> (&'static str, Option<(&'static str, Duration, Duration)>) {
+    const DAY: Duration = Duration::from_secs(86_400);
+    let windows = |retention| Some(("retention.ms", retention, config.window_changelog_margin));
+    match shape {
+        Shape::KeyValue => ("compact", None),
+        Shape::Window { retention, duplicates: true, .. } => ("delete", windows(retention)),
+        Shape::Window { retention, .. } | Shape::Session { retention } => {
+            ("compact,delete", windows(retention))
+        }
+        Shape::Versioned { retention } => {
+            ("compact", Some(("min.compaction.lag.ms", retention, DAY)))
+        }
+    }
+}
+
+/// As much as the broker takes.
+fn millis(span: Duration) -> u64 {
+    span.as_millis().min(i64::MAX as u128) as u64
 }
 
 /// A repartition topic whose count is yet to be found has 0 partitions here.

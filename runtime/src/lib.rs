@@ -4,16 +4,20 @@
 
 mod actor;
 mod application;
+mod backoff;
 mod blocking;
 mod checkpoint;
 mod cluster;
 mod config;
 mod coordinator;
+mod globals;
 mod instance;
 mod layout;
 mod offsets;
 mod ownership;
+mod progress;
 mod query;
+mod restore;
 mod round;
 mod takeover;
 mod topics;
@@ -23,3 +27,4 @@ pub use application::Application;
 pub use cluster::memory::{Fault, MemoryCluster};
 pub use config::{Config, ConfigBuilder, Guarantee};
 pub use instance::Stats;
+pub use progress::RestoreProgress;

@@ -4,7 +4,7 @@ use dashmap::DashMap;
 use millbeck_core::partitioner::partition_for_key;
 use millbeck_core::{Error, ErrorKind, TaskId};
 use millbeck_processor::store::{KeyValue, Store};
-use millbeck_stores::{TaskState, View};
+use millbeck_stores::{Now, TaskState, View};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::cluster::Result;
@@ -13,7 +13,7 @@ use crate::instance::Instance;
 const WAITING_QUERIES: usize = 64;
 
 /// A read that a task's actor runs between two records.
-pub(crate) type Query = Box<dyn FnOnce(&TaskState) + Send>;
+pub(crate) type Query = Box<dyn FnOnce(&TaskState, Now) + Send>;
 
 /// The tasks that are restored and running here.
 #[derive(Default)]
@@ -38,11 +38,11 @@ impl Registry {
     async fn ask<T: Send + 'static>(
         &self,
         task: TaskId,
-        read: impl FnOnce(&TaskState) -> T + Send + 'static,
+        read: impl FnOnce(&TaskState, Now) -> T + Send + 'static,
     ) -> Option<T> {
         let queries = self.0.get(&task)?.clone();
         let (reply, answer) = oneshot::channel();
-        queries.send(Box::new(move |state| drop(reply.send(read(state))))).await.ok()?;
+        queries.send(Box::new(move |state, now| drop(reply.send(read(state, now))))).await.ok()?;
         answer.await.ok()
     }
 }
@@ -55,7 +55,9 @@ pub(crate) async fn get<K: Send + 'static, V: Send + 'static>(
     let name = store.name();
     let found = instance.topology.sub_topologies().iter().enumerate().find_map(|(sub, plan)| {
         let index = plan.stores.iter().position(|other| *other.name == *name)?;
-        Some((sub, index, plan.stores[index].codec::<K, V>()?))
+        let store =
+            Some(&plan.stores[index]).filter(|found| found.layout == store.plan().layout)?;
+        Some((sub, index, store.codec::<K, V>()?))
     });
     let (sub, index, codec) = found.ok_or_else(|| {
         Error::new(ErrorKind::Topology, format!("this application has no store {name:?}"))
@@ -75,8 +77,9 @@ pub(crate) async fn get<K: Send + 'static, V: Send + 'static>(
     let mut not_live = None;
     for partition in (likeliest..partitions).chain(0..likeliest) {
         let (task, key) = (TaskId::new(sub as u32, partition), key.clone());
-        let read =
-            move |state: &TaskState| state.stores[index].get(View::Committed, &key, <[u8]>::to_vec);
+        let read = move |state: &TaskState, now| {
+            state.stores[index].get(View::Committed, &key, now, <[u8]>::to_vec)
+        };
         match instance.registry.ask(task, read).await.transpose()? {
             Some(Some(value)) => {
                 let bad_value = |cause| {

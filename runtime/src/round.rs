@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use millbeck_core::{Error, ErrorKind, TaskId};
+use millbeck_processor::store::Backing;
 use millbeck_processor::task::Failure;
 use millbeck_stores::TaskState;
 use tokio::sync::{mpsc, watch};
@@ -58,7 +59,7 @@ impl Clients {
         let (layout, tasks) = (instance.layout(), &ownership.held);
         let partitions = tasks.iter().flat_map(|&task| layout.inputs_of(task)).count();
         let mut stores = instance.topology.sub_topologies().iter().flat_map(|sub| &sub.stores);
-        let tracks = stores.any(|store| store.changelog_config.is_some());
+        let tracks = stores.any(|store| matches!(store.backing, Backing::Changelog(_)));
         let producer =
             ProducerSpec { transactional_id: ownership.transactional_id.clone(), tracks };
         Ok(Self {
@@ -106,10 +107,7 @@ impl Round {
             writer: to_writer,
             failures: failure_sender,
             orders: orders.subscribe(),
-            budget: Budget::new(
-                &instance.config,
-                tasks.iter().filter(|&&task| !stores(task).is_empty()).count(),
-            ),
+            budget: Budget::of_task(instance, tasks),
             output_limit: (instance.config.budget.held_output() / tasks.len().max(1))
                 .clamp(1, TASK_OUTPUT_BYTES),
         };
@@ -124,7 +122,7 @@ impl Round {
                         .iter()
                         .map(|store| store.spec(&instance.config.task, task.partition)),
                 ),
-                checkpoints: Checkpoints::new(instance.clone(), task),
+                checkpoints: Checkpoints::new(instance.clone(), Some(task)),
                 latest: HashMap::new(),
             });
             let actor = actor::run(stage.clone(), task, local, restore.clone(), not_before(task));

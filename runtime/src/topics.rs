@@ -25,7 +25,7 @@ type Found = BTreeMap<String, TopicInfo>;
 pub(crate) struct Topics {
     pub layout: Arc<Layout>,
     found: Found,
-    /// The settings of the internal topics, as the broker has them.
+    /// The settings of the topics that stores are restored from and of our others, as the broker has them.
     configs: BTreeMap<String, TopicConfig>,
 }
 
@@ -66,8 +66,17 @@ impl Topics {
             }
             layout.internal.iter().try_for_each(|topic| check_partitions(topic, &found))?;
         }
-        let configs = cluster.topic_configs(specs.map(|spec| spec.name.clone()).collect()).await?;
+        let mut configs =
+            cluster.topic_configs(specs.map(|spec| spec.name.clone()).collect()).await?;
         layout.internal.iter().try_for_each(|topic| check_settings(topic, &configs))?;
+        for topic in topology.all_stores().filter_map(|store| store.followed_topic()) {
+            match cluster.topic_configs(vec![topic.to_owned()]).await {
+                Ok(config) => configs.extend(config),
+                Err(error) if is_transient(&error) => return Err(error),
+                // Reading a topic takes no right to its settings.
+                Err(error) => tracing::warn!("assuming the default delete.retention.ms: {error}"),
+            }
+        }
         Ok(Self { layout: Arc::new(layout), found, configs })
     }
 
@@ -75,7 +84,7 @@ impl Topics {
         self.found.get(topic).copied()
     }
 
-    /// How long an internal topic keeps its tombstones.
+    /// How long a store's log keeps its tombstones.
     pub fn tombstone_retention(&self, topic: &str) -> Duration {
         let set = self
             .configs
@@ -195,7 +204,10 @@ fn external_counts(found: &Found, topology: &Topology, config: &Config) -> Resul
     Ok(external.map(|(name, info)| (name.clone(), info.partitions)).collect())
 }
 
-fn check_partitions(InternalTopic { spec, follows }: &InternalTopic, found: &Found) -> Result<()> {
+fn check_partitions(
+    InternalTopic { spec, follows, .. }: &InternalTopic,
+    found: &Found,
+) -> Result<()> {
     match found.get(&spec.name).filter(|info| info.partitions != spec.partitions) {
         Some(info) => {
             let message = format!(
@@ -210,7 +222,7 @@ fn check_partitions(InternalTopic { spec, follows }: &InternalTopic, found: &Fou
 
 /// Only the settings that lose records or change results are held against an existing topic.
 fn check_settings(
-    InternalTopic { spec, .. }: &InternalTopic,
+    InternalTopic { spec, keeps, .. }: &InternalTopic,
     configs: &BTreeMap<String, TopicConfig>,
 ) -> Result<()> {
     let words =
@@ -229,7 +241,20 @@ fn check_settings(
             ));
         }
     }
-    Ok(())
+    let Some((key, needed)) = *keeps else { return Ok(()) };
+    // A negative retention has no end, and does not parse. What the user asked for is not held against them.
+    let number = |config: &TopicConfig| config.get(key)?.parse::<u64>().ok();
+    let needed = number(&spec.config).map_or(needed, |asked| asked.min(needed));
+    match configs.get(&spec.name).and_then(number).filter(|&actual| actual < needed) {
+        Some(actual) => {
+            let message =
+                format!("a changelog has {key}={actual}, and its store retains {needed} ms");
+            Err(Error::new(ErrorKind::Topic, message)
+                .on_topic(&spec.name)
+                .advise("Raise the topic's setting, or a restore would miss records"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Keeps deleting the repartition records that `tasks` have committed.

@@ -7,8 +7,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millbeck_core::{Batch, Error, TaskId, TopicPartition};
+use millbeck_core::{Batch, Error, TaskId, Timestamp, TopicPartition};
 use millbeck_processor::task::{Epoch, Position, TopicOutput};
+use millbeck_stores::Logged;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
@@ -50,14 +51,20 @@ struct Link {
     committed: Option<(Vec<(TopicPartition, Position)>, Instant)>,
 }
 
+struct SinkTopic {
+    partitions: u32,
+    asked: Instant,
+    /// Moves on with each batch, and so spreads the records that have no key.
+    turn: u32,
+}
+
 pub(crate) struct Writer {
     instance: Arc<Instance>,
     producer: Box<dyn Producer>,
     member_id: String,
     inbox: mpsc::Receiver<ToWriter>,
     links: HashMap<TaskId, Link>,
-    partition_counts: HashMap<Arc<str>, (u32, Instant)>,
-    batches_sent: u32,
+    sinks: HashMap<Arc<str>, SinkTopic>,
 }
 
 impl Writer {
@@ -67,15 +74,7 @@ impl Writer {
         member_id: String,
         inbox: mpsc::Receiver<ToWriter>,
     ) -> Self {
-        Self {
-            instance,
-            producer,
-            member_id,
-            inbox,
-            links: HashMap::new(),
-            partition_counts: HashMap::new(),
-            batches_sent: 0,
-        }
+        Self { instance, producer, member_id, inbox, links: HashMap::new(), sinks: HashMap::new() }
     }
 
     /// Writes and commits until it is ordered to stop, or fails. Either way the tasks stop with it.
@@ -180,26 +179,27 @@ impl Writer {
         }
         for output in output {
             let topic = output.topic.clone();
-            let partitions =
-                self.partition_count(&topic).await.map_err(|error| error.in_task(task))?;
-            self.batches_sent = self.batches_sent.wrapping_add(1);
-            self.producer
-                .send(topic, output.partition(partitions, self.batches_sent)?, false)
-                .await?;
+            let sink = self.sink(&topic).await.map_err(|error| error.in_task(task))?;
+            sink.turn = sink.turn.wrapping_add(1);
+            let records = output.partition(sink.partitions, sink.turn)?;
+            self.producer.send(topic, records, false).await?;
         }
         Ok(())
     }
 
-    async fn partition_count(&mut self, topic: &Arc<str>) -> Result<u32> {
-        if let Some(&(count, _)) =
-            self.partition_counts.get(topic).filter(|(_, asked)| asked.elapsed() < COUNT_LIFETIME)
-        {
-            return Ok(count);
-        }
-        self.partition_counts.retain(|_, (_, asked)| asked.elapsed() < COUNT_LIFETIME);
-        let count = topics::sink_partitions(&self.instance, topic).await?;
-        self.partition_counts.insert(topic.clone(), (count, Instant::now()));
-        Ok(count)
+    async fn sink(&mut self, topic: &Arc<str>) -> Result<&mut SinkTopic> {
+        let fresh = |sink: &SinkTopic| sink.asked.elapsed() < COUNT_LIFETIME;
+        let partitions = match self.sinks.get(topic).filter(|sink| fresh(sink)) {
+            Some(sink) => sink.partitions,
+            None => {
+                self.sinks.retain(|_, sink| fresh(sink));
+                topics::sink_partitions(&self.instance, topic).await?
+            }
+        };
+        // A topic that is written rarely is forgotten in between, and must not always start alike.
+        let turn = Timestamp::now().as_millis() as u32;
+        let new = || SinkTopic { partitions, asked: Instant::now(), turn };
+        Ok(self.sinks.entry(topic.clone()).or_insert_with(new))
     }
 
     /// Commits the sealed epochs. A task that contributes anything commits all its offsets, moved or
@@ -228,10 +228,11 @@ impl Writer {
         if contributors.is_empty() {
             return Ok(());
         }
-        let ends = Arc::new(match self.instance.config.guarantee {
-            Guarantee::ExactlyOnce => self.log(changelogs).await?,
-            Guarantee::AtLeastOnce => self.log_in_safe_order(changelogs).await?,
-        });
+        let (early, late) = changelogs
+            .into_iter()
+            .map(|(at, Logged { early, late })| ((at.clone(), early), (at, late)))
+            .unzip();
+        let ends = Arc::new(self.log(early, late).await?);
         self.producer.commit(offsets, &self.member_id).await?;
         self.instance.count(|stats| stats.commits += 1);
         contributors
@@ -241,40 +242,36 @@ impl Writer {
     }
 
     /// Sends changelog records, waits until everything is acknowledged, and gives the changelogs' ends.
-    async fn log(&mut self, changelogs: Changelogs) -> Result<HashMap<TopicPartition, i64>> {
+    ///
+    /// With no transaction, order protects the data: output, then puts, then tombstones. Otherwise a
+    /// crash could delete from a store a result that was never sent.
+    async fn log(
+        &mut self,
+        early: Changelogs,
+        late: Changelogs,
+    ) -> Result<HashMap<TopicPartition, i64>> {
+        let in_order = self.instance.config.guarantee == Guarantee::AtLeastOnce;
+        let mut ends = HashMap::new();
+        if in_order && !early.is_empty() {
+            self.producer.flush().await?;
+            // Nothing fences these writes, so an evicted instance must not make them.
+            self.instance.cluster.confirm_member(&self.member_id).await?;
+        }
+        self.send_changes(early).await?;
+        if in_order {
+            ends = self.producer.flush().await?;
+        }
+        self.send_changes(late).await?;
+        ends.extend(self.producer.flush().await?);
+        Ok(ends)
+    }
+
+    async fn send_changes(&mut self, changelogs: Changelogs) -> Result<()> {
         for (at, records) in changelogs.into_iter().filter(|(_, records)| !records.is_empty()) {
             let records = records.try_retag(|()| Ok::<_, Error>(at.partition))?;
             self.producer.send(at.topic, records, true).await?;
         }
-        self.producer.flush().await
-    }
-
-    /// With no transaction, order protects the data: output, then puts, then tombstones. Otherwise a
-    /// crash could delete from a store a result that was never sent.
-    async fn log_in_safe_order(
-        &mut self,
-        changelogs: Changelogs,
-    ) -> Result<HashMap<TopicPartition, i64>> {
-        let mut ends = self.producer.flush().await?;
-        if changelogs.is_empty() {
-            return Ok(ends);
-        }
-        let (puts, tombstones): (Changelogs, Changelogs) = changelogs
-            .into_iter()
-            .map(|(at, records)| {
-                let (mut puts, mut tombstones) = (Batch::default(), Batch::default());
-                for (record, ()) in records.iter() {
-                    if record.value.is_some() { &mut puts } else { &mut tombstones }
-                        .push(record, ());
-                }
-                ((at.clone(), puts), (at, tombstones))
-            })
-            .unzip();
-        // Nothing fences these writes, so an evicted instance must not make them.
-        self.instance.cluster.confirm_member(&self.member_id).await?;
-        ends.extend(self.log(puts).await?);
-        ends.extend(self.log(tombstones).await?);
-        Ok(ends)
+        Ok(())
     }
 }
 

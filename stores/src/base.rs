@@ -1,50 +1,84 @@
+//! What lies under a store's layers.
+
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 use millbeck_core::catch_panic;
-use redb::{ReadOnlyTable, ReadableTable};
+use redb::ReadableTable;
 
-use crate::layer::Blob;
-use crate::scan::{KeyRange, Rows};
+use crate::backend::{Backend, pages};
+use crate::file::Snapshot;
+use crate::range::{Blob, KeyRange};
+use crate::scan::{Rows, directed};
 
-/// A store's table as one checkpoint left it.
-pub(crate) struct Snapshot(pub ReadOnlyTable<&'static [u8], &'static [u8]>);
-
-/// What lies under a store's layers.
 pub(crate) enum Base {
     Memory(BTreeMap<Blob, Blob>),
-    /// `None` until the first checkpoint.
-    Disk(Option<Snapshot>),
+    /// A persistent store's, before it is opened and from a wipe to the next checkpoint.
+    Empty,
+    File(Snapshot),
+    Backend(Arc<dyn Backend>),
+}
+
+/// A local key's segment, and the rest of it. A store with no segments has everything in segment 0.
+#[inline]
+pub(crate) fn split_segment(key: &[u8], prefix_length: usize) -> (u64, &[u8]) {
+    let split = key.split_first_chunk().filter(|_| prefix_length > 0);
+    split.map_or((0, key), |(&segment, rest)| (u64::from_be_bytes(segment), rest))
+}
+
+/// A range of keys within one segment.
+pub(crate) struct Stretch<'a> {
+    pub segment: u64,
+    pub prefix_length: usize,
+    pub rows: &'a KeyRange,
+    /// `rows` as local keys.
+    pub local: KeyRange,
 }
 
 // redb can panic on a damaged page. That must stay a storage error, which no policy skips.
 impl Base {
-    pub fn get<T>(&self, key: &[u8], read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
+    #[inline]
+    pub fn get<T>(
+        &self,
+        key: &[u8],
+        prefix_length: usize,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>> {
+        // `read` stays outside `catch_panic`: its panic is the user's.
         Ok(match self {
             Self::Memory(map) => map.get(key).map(|value| read(value)),
-            Self::Disk(None) => None,
-            Self::Disk(Some(Snapshot(table))) => {
-                let found = catch_panic(|| Ok(table.get(key)?))?;
-                // `read` stays outside: its panic is the user's.
+            Self::Empty => None,
+            Self::File(snapshot) => {
+                let (segment, key) = split_segment(key, prefix_length);
+                let Some(table) = snapshot.segments.get(&segment) else { return Ok(None) };
+                let found = catch_panic(|| Ok(table.get(key).map_err(redb::Error::from)?))?;
                 catch_panic(|| Ok(found.as_ref().map(|value| value.value())))?.map(read)
             }
+            Self::Backend(backend) => catch_panic(|| backend.get(key))?.map(|value| read(&value)),
         })
     }
 
-    /// The range must not be inverted.
-    pub fn range(&self, range: &KeyRange) -> Result<Rows<'_>> {
+    /// The range must not be empty.
+    pub fn rows(&self, stretch: Stretch<'_>, descending: bool) -> Result<Option<Rows<'_>>> {
+        let Stretch { segment, prefix_length, rows, local } = stretch;
         Ok(match self {
             Self::Memory(map) => {
-                let rows = map.range::<[u8], _>(range.bounds());
-                Box::new(rows.map(|(key, value)| Ok((key.clone(), Some(value.clone())))))
+                let rows = map.range::<[u8], _>(local.bounds()).map(move |(key, value)| {
+                    Ok((Blob::from_slice(&key[prefix_length..]), Some(Blob::from_slice(value))))
+                });
+                Some(directed(rows, descending))
             }
-            Self::Disk(None) => Box::new(std::iter::empty()),
-            Self::Disk(Some(Snapshot(table))) => {
-                Box::new(table.range(range.bounds())?.map(|row| {
-                    let (key, value) = row?;
+            Self::Empty => None,
+            Self::File(snapshot) => {
+                let Some(table) = snapshot.segments.get(&segment) else { return Ok(None) };
+                let rows = table.range(rows.bounds()).map_err(redb::Error::from)?.map(|row| {
+                    let (key, value) = row.map_err(redb::Error::from)?;
                     Ok((Blob::from_slice(key.value()), Some(Blob::from_slice(value.value()))))
-                }))
+                });
+                Some(directed(rows, descending))
             }
+            Self::Backend(backend) => Some(pages(&**backend, local, prefix_length, descending)),
         })
     }
 }

@@ -1,6 +1,8 @@
+//! The changes to a watched store that have not been handed downstream yet: the record cache.
+
 use millbeck_core::{Headers, Timestamp};
 
-use crate::layer::Blob;
+use crate::range::Blob;
 
 /// What a write inherits from the record or the punctuation that made it.
 #[derive(Clone, Debug, Default)]
@@ -13,9 +15,9 @@ pub struct Stamp {
     pub origin: Option<(usize, i64)>,
 }
 
-/// A change to a watched store that has not been handed downstream yet.
+/// A change to one key.
 pub struct PendingChange {
-    /// The encoded key.
+    /// The key, as a scan gives it.
     pub key: Blob,
     /// The value before, unless the key was absent.
     pub old: Option<Blob>,
@@ -23,15 +25,81 @@ pub struct PendingChange {
     pub new: Option<Blob>,
     /// That of the last write.
     pub stamp: Stamp,
-    /// The key's entry in the open layer.
-    pub(crate) entry: usize,
     /// The last write's place among the store's writes.
-    pub(crate) sequence: u64,
+    sequence: u64,
 }
 
 impl PendingChange {
-    pub(crate) fn size(&self) -> usize {
-        let length = |value: &Option<Blob>| value.as_ref().map_or(0, Blob::len);
-        size_of::<Self>() + self.key.len() + length(&self.old) + length(&self.new)
+    fn size(&self) -> usize {
+        let spilled = |blob: &Blob| if blob.spilled() { blob.len() } else { 0 };
+        let values = self.old.iter().chain(&self.new).map(spilled).sum::<usize>();
+        // Headers outlive their record here, and are kept as a vector of separate allocations.
+        let headers = self.stamp.headers.iter();
+        let headers = headers.map(|(name, value)| 96 + name.len() + value.map_or(0, <[u8]>::len));
+        size_of::<Self>() + spilled(&self.key) + values + headers.sum::<usize>()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Changes {
+    pending: Vec<PendingChange>,
+    /// With the cache on, where `pending` has the change to each row of the open layer.
+    by_row: Vec<Option<u32>>,
+    bytes: usize,
+    writes: u64,
+}
+
+impl Changes {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Folds a write into the row's cached change, and tells whether it had one.
+    #[inline]
+    pub fn amend(&mut self, row: u32, new: Option<&[u8]>, stamp: &Stamp) -> bool {
+        let Some(&Some(index)) = self.by_row.get(row as usize) else { return false };
+        let change = &mut self.pending[index as usize];
+        self.writes += 1;
+        self.bytes -= change.size();
+        (change.new, change.stamp) = (new.map(Blob::from_slice), stamp.clone());
+        change.sequence = self.writes;
+        self.bytes += change.size();
+        true
+    }
+
+    /// With a `cached_row`, later writes to that row can amend this change.
+    pub fn push(
+        &mut self,
+        cached_row: Option<u32>,
+        key: &[u8],
+        old: Option<Blob>,
+        new: Option<&[u8]>,
+        stamp: &Stamp,
+    ) {
+        if let Some(row) = cached_row.map(|row| row as usize) {
+            self.by_row.resize(self.by_row.len().max(row + 1), None);
+            self.by_row[row] = Some(self.pending.len() as u32);
+        }
+        self.writes += 1;
+        let (key, new, stamp) = (Blob::from_slice(key), new.map(Blob::from_slice), stamp.clone());
+        let change = PendingChange { key, old, new, stamp, sequence: self.writes };
+        self.bytes += change.size();
+        self.pending.push(change);
+    }
+
+    /// In the order of their last writes. As in Java, the cache leaves out a key that came and went.
+    pub fn take(&mut self) -> Vec<PendingChange> {
+        let Self { mut pending, by_row, .. } = std::mem::take(self);
+        if !by_row.is_empty() {
+            pending.retain(|change| change.old.is_some() || change.new.is_some());
+            pending.sort_by_cached_key(|change| change.sequence);
+        }
+        pending
     }
 }

@@ -3,6 +3,8 @@ use std::path::{Path, PathBuf};
 
 use millbeck_core::{Error, ErrorKind, TaskId};
 
+use crate::mark::{FORMAT_VERSION, OtherFormat};
+
 /// An application's folder under `state.dir`, locked for as long as this value lives.
 pub struct StateDirectory {
     path: PathBuf,
@@ -19,6 +21,15 @@ impl StateDirectory {
                 .caused_by(cause)
                 .advise("Set state.dir to a directory that this process may write to")
         };
+        // A newer version may keep files that would look damaged to this one.
+        let format = path.join("format");
+        let found =
+            fs::read_to_string(&format).ok().and_then(|text| text.trim().parse::<u32>().ok());
+        if let Some(other) = found.filter(|&other| other != FORMAT_VERSION) {
+            let message =
+                format!("cannot use the state directory {path:?}: {}", OtherFormat(other));
+            return Err(Error::new(ErrorKind::Storage, message).advise(OtherFormat::ADVICE));
+        }
         let mut folders = fs::DirBuilder::new();
         // The default state.dir is in the system's temporary directory, which everyone can read.
         #[cfg(unix)]
@@ -30,7 +41,12 @@ impl StateDirectory {
         tempfile::tempfile_in(&path).map_err(unusable)?;
         let lock = File::create(path.join("lock")).map_err(unusable)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path, _lock: lock }),
+            Ok(()) => {
+                if found.is_none() {
+                    fs::write(format, format!("{FORMAT_VERSION}\n")).map_err(unusable)?;
+                }
+                Ok(Self { path, _lock: lock })
+            }
             Err(TryLockError::Error(cause)) => Err(unusable(cause)),
             Err(TryLockError::WouldBlock) => {
                 let message = format!("the state directory {path:?} is locked by another instance");
@@ -40,8 +56,17 @@ impl StateDirectory {
         }
     }
 
-    /// Where a task's file belongs.
-    pub fn task_file(&self, task: TaskId) -> PathBuf {
-        self.path.join(format!("{task}.redb"))
+    /// Where a task's file belongs, or with `None` that of the global stores.
+    pub fn file(&self, task: Option<TaskId>) -> PathBuf {
+        self.path.join(format!("{}.redb", owner(task)))
     }
+
+    /// A store's name has only the characters of a topic's, so it stays within this one folder's name.
+    pub(crate) fn backend_folder(&self, task: Option<TaskId>, store: &str) -> PathBuf {
+        self.path.join(format!("{}-{store}.backend", owner(task)))
+    }
+}
+
+fn owner(task: Option<TaskId>) -> String {
+    task.map_or("global".into(), |task| task.to_string())
 }

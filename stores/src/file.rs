@@ -1,186 +1,235 @@
 //! A task's redb file. `docs/formats.md` describes its tables.
 
+use std::collections::BTreeMap;
 use std::io;
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, bail};
-use millbeck_core::{Error, ErrorKind, Timestamp, catch_panic};
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableError};
+use millbeck_core::{Error, ErrorKind, catch_panic};
+use redb::{
+    Database, ReadOnlyTable, ReadableDatabase, ReadableTable, Table, TableDefinition, TableError,
+    TableHandle, WriteTransaction,
+};
 
-use crate::base::Snapshot;
-use crate::layer::Layer;
+use crate::base::{Base, split_segment};
+use crate::layer::Write;
+use crate::mark::{FORMAT_VERSION, OtherFormat, read_bookmark};
+use crate::storage::{Saved, StoreCheckpoint};
 
-const FORMAT_VERSION: u32 = 1;
 const FORMAT: TableDefinition<(), u32> = TableDefinition::new("format");
-const MARKS: TableDefinition<&str, (u128, u32, i64, i64)> = TableDefinition::new("marks");
+const BOOKMARKS: TableDefinition<&str, &str> = TableDefinition::new("bookmarks");
 
-type StoreTable<'a> = TableDefinition<'a, &'static [u8], &'static [u8]>;
+type Bytes = &'static [u8];
 
-fn table_name(store: &str) -> String {
-    format!("store:{store}")
+fn table_name(store: &str, segment: u64) -> String {
+    format!("store:{store}:{segment}")
 }
 
-/// Where a store's committed data stands in its changelog.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark {
-    /// The changelog's topic id, which a recreated topic does not share. 0 with no changelog.
-    pub log_id: u128,
-    /// The number of tasks over which the store's keys are spread.
-    pub partitions: u32,
-    /// The first offset that the store does not hold.
-    pub position: i64,
-    /// A time at which the store had seen every tombstone that mattered to it.
-    pub as_of: Timestamp,
+fn segment_of(table: &impl TableHandle, store: &str) -> Option<u64> {
+    table.name().strip_prefix("store:")?.strip_prefix(store)?.strip_prefix(':')?.parse().ok()
 }
 
-pub(crate) struct StoreCheckpoint {
-    pub name: Arc<str>,
-    pub layer: Arc<Layer>,
-    pub mark: Option<Mark>,
-    pub wipe: bool,
+/// How a task's file is opened.
+#[derive(Clone, Copy, Debug)]
+pub struct FileOptions {
+    /// The size of redb's cache for it.
+    pub cache_bytes: usize,
+    /// Whether to check every page's checksum first. redb checks none when it reads.
+    pub verify: bool,
 }
 
-/// Committed writes on their way to a task's file.
-pub struct Checkpoint(pub(crate) Vec<StoreCheckpoint>);
+/// Whether a read or a write has found the file's contents to be wrong.
+#[derive(Clone, Default)]
+pub(crate) struct Damage(Arc<AtomicBool>);
 
-/// What a file holds of one store.
-pub struct Saved {
-    pub(crate) snapshot: Option<Snapshot>,
-    pub(crate) mark: Option<Mark>,
-}
+impl Damage {
+    pub fn note(&self, cause: &anyhow::Error) {
+        self.0.fetch_or(is_damage(cause), Ordering::Relaxed);
+    }
 
-/// The file that holds one task's persistent stores. Every method blocks, and so does dropping it.
-pub struct TaskFile {
-    database: Database,
-    path: PathBuf,
-}
-
-#[derive(Debug)]
-struct OtherFormat(u32);
-
-impl std::fmt::Display for OtherFormat {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "its format is version {}, and this Millbeck reads {FORMAT_VERSION}", self.0)
+    pub fn is_found(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
     }
 }
 
+/// A store's tables as one checkpoint left them.
+pub(crate) struct Snapshot {
+    pub segments: BTreeMap<u64, ReadOnlyTable<Bytes, Bytes>>,
+    pub damage: Damage,
+}
+
+/// Every method blocks, and so does dropping it, which also sets it aside if it was found damaged.
+pub(crate) struct TaskFile {
+    /// `None` only while it is dropped.
+    database: Option<Database>,
+    path: PathBuf,
+    pub damage: Damage,
+}
+
 impl TaskFile {
-    /// Opens or creates the file, and reads what it holds of `stores`. A file that is too damaged
-    /// to open is set aside, and its stores start empty.
+    /// Opens or creates the file, and reads what it holds of `stores`. A damaged file is set aside,
+    /// and its stores start empty.
     pub fn open(
         path: &Path,
-        cache_bytes: usize,
-        stores: &[Arc<str>],
+        options: FileOptions,
+        stores: &[&str],
     ) -> Result<(Self, Vec<Saved>), Error> {
-        let attempt = || catch_panic(|| Self::try_open(path, cache_bytes, stores));
+        let attempt = || catch_panic(|| Self::try_open(path, options, stores));
         let opened = attempt().or_else(|cause| {
             if !is_damage(&cause) {
                 return Err(cause);
             }
-            let aside = path.with_extension("damaged");
-            tracing::warn!(
-                ?path,
-                ?aside,
-                "setting a damaged state file aside, to rebuild it: {cause:#}"
-            );
-            std::fs::rename(path, aside)?;
+            set_aside(path, &format!("{cause:#}"))?;
             attempt()
         });
         opened.map_err(|cause| {
             let advice = if cause.is::<OtherFormat>() {
-                "Run the newer Millbeck that wrote it, or delete it to rebuild it from the changelog"
+                OtherFormat::ADVICE
             } else {
                 "Check the permissions and the free space of state.dir"
             };
-            Error::new(ErrorKind::Storage, format!("cannot open {path:?}")).caused_by(cause).advise(advice)
+            let error = Error::new(ErrorKind::Storage, format!("cannot open {path:?}"));
+            error.caused_by(cause).advise(advice)
         })
     }
 
-    fn try_open(
-        path: &Path,
-        cache_bytes: usize,
-        stores: &[Arc<str>],
-    ) -> Result<(Self, Vec<Saved>)> {
-        let database = Database::builder()
-            .set_cache_size(cache_bytes)
-            .create(path)
-            .map_err(redb::Error::from)?;
-        let file = Self { database, path: path.to_owned() };
-        if let Some(version) = file.format_version()?.filter(|&version| version != FORMAT_VERSION) {
-            bail!(OtherFormat(version));
+    fn try_open(path: &Path, options: FileOptions, stores: &[&str]) -> Result<(Self, Vec<Saved>)> {
+        let mut builder = Database::builder();
+        builder.set_cache_size(options.cache_bytes);
+        // Opening a file for writing changes it, so one that may not be ours gets a look first.
+        if let Ok(database) = builder.open_read_only(path) {
+            check_format(&database)?;
         }
-        let saved = file.read(stores.iter())?;
+        let database = builder.set_check_integrity_on_open(options.verify).create(path);
+        let database = database.map_err(redb::Error::from)?;
+        check_format(&database)?;
+        let file = Self { database: Some(database), path: path.into(), damage: Damage::default() };
+        let saved = stores.iter().map(|store| file.read(store)).collect::<Result<_>>()?;
         Ok((file, saved))
     }
 
-    fn format_version(&self) -> Result<Option<u32>, redb::Error> {
-        let Some(table) = existing(self.database.begin_read()?.open_table(FORMAT))? else {
-            return Ok(None);
-        };
-        Ok(table.get(())?.map(|version| version.value()))
+    fn database(&self) -> Result<&Database, redb::Error> {
+        self.database.as_ref().ok_or(redb::Error::DatabaseClosed)
     }
 
-    fn read<'a>(
+    fn read(&self, store: &str) -> Result<Saved> {
+        let (segments, bookmark) = self.read_tables(store)?;
+        let (mark, progress) =
+            bookmark.as_deref().map(read_bookmark).transpose()?.unwrap_or_default();
+        let base = Base::File(Snapshot { segments, damage: self.damage.clone() });
+        Ok(Saved { base, mark, progress })
+    }
+
+    #[allow(clippy::type_complexity, reason = "it is taken apart at once")]
+    fn read_tables(
         &self,
-        stores: impl Iterator<Item = &'a Arc<str>>,
-    ) -> Result<Vec<Saved>, redb::Error> {
-        let transaction = self.database.begin_read()?;
-        let marks = existing(transaction.open_table(MARKS))?;
-        let read_store = |store: &Arc<str>| {
-            let row = marks.as_ref().map(|marks| marks.get(&**store)).transpose()?.flatten();
-            let mark = row.map(|row| {
-                let (log_id, partitions, position, as_of) = row.value();
-                Mark { log_id, partitions, position, as_of: Timestamp::from_millis(as_of) }
-            });
-            let table = existing(transaction.open_table(StoreTable::new(&table_name(store))))?;
-            Ok(Saved { snapshot: table.map(Snapshot), mark })
-        };
-        stores.map(read_store).collect()
+        store: &str,
+    ) -> Result<(BTreeMap<u64, ReadOnlyTable<Bytes, Bytes>>, Option<String>), redb::Error> {
+        let transaction = self.database()?.begin_read()?;
+        let mut segments = BTreeMap::new();
+        for table in transaction.list_tables()? {
+            if let Some(segment) = segment_of(&table, store) {
+                segments
+                    .insert(segment, transaction.open_table(TableDefinition::new(table.name()))?);
+            }
+        }
+        let bookmarks = existing(transaction.open_table(BOOKMARKS))?;
+        let bookmark = bookmarks.as_ref().map(|all| all.get(store)).transpose()?.flatten();
+        Ok((segments, bookmark.map(|text| text.value().to_owned())))
     }
 
-    /// Writes a checkpoint's data and marks in one durable transaction.
-    pub fn save(&self, checkpoint: &Checkpoint) -> Result<Vec<Saved>, Error> {
+    /// Writes the stores' data and bookmarks in one durable transaction.
+    pub fn save(&self, stores: &[&StoreCheckpoint]) -> Result<Vec<Saved>, Error> {
         let saved = catch_panic(|| {
-            self.write(checkpoint)?;
-            Ok(self.read(checkpoint.0.iter().map(|store| &store.name))?)
+            self.write(stores)?;
+            stores.iter().map(|store| self.read(&store.spec.name)).collect()
         });
         saved.map_err(|cause| {
+            self.damage.note(&cause);
             Error::new(ErrorKind::Storage, format!("cannot write a checkpoint to {:?}", self.path))
                 .caused_by(cause)
                 .advise("Check the free space of state.dir and restart: the changelogs have all committed data")
         })
     }
 
-    fn write(&self, checkpoint: &Checkpoint) -> Result<(), redb::Error> {
-        let mut transaction = self.database.begin_write()?;
-        // Without this, opening the file after a crash reads all of it.
+    fn write(&self, stores: &[&StoreCheckpoint]) -> Result<(), redb::Error> {
+        let mut transaction = self.database()?.begin_write()?;
+        // Without this, opening the file after a crash reads all of it even if it is not verified.
         transaction.set_quick_repair(true);
         transaction.open_table(FORMAT)?.insert((), FORMAT_VERSION)?;
-        for store in &checkpoint.0 {
-            let name = table_name(&store.name);
-            let mut marks = transaction.open_table(MARKS)?;
-            if store.wipe {
-                transaction.delete_table(StoreTable::new(&name))?;
-            }
-            match store.mark {
-                Some(Mark { log_id, partitions, position, as_of }) => {
-                    marks.insert(&*store.name, (log_id, partitions, position, as_of.as_millis()))?
-                }
-                None => marks.remove(&*store.name)?,
-            };
-            // In key order, each page is rewritten once.
-            let mut rows: Vec<_> = store.layer.iter().collect();
-            rows.sort_unstable_by_key(|&(key, _)| key);
-            let mut table = transaction.open_table(StoreTable::new(&name))?;
-            for (key, entry) in rows {
-                match &entry.value {
-                    Some(value) => table.insert(key, value.as_slice())?,
-                    None => table.remove(key)?,
-                };
-            }
-        }
+        stores.iter().try_for_each(|store| write_store(&transaction, store))?;
         Ok(transaction.commit()?)
+    }
+}
+
+impl Drop for TaskFile {
+    fn drop(&mut self) {
+        let database = self.database.take();
+        // Closing writes, and so can meet the damage too.
+        let _ = catch_panic(|| Ok(database.map(drop)));
+        if self.damage.is_found()
+            && let Err(error) = set_aside(&self.path, "it failed while it was in use")
+        {
+            tracing::error!(path = ?self.path, "cannot set a damaged state file aside: {error}");
+        }
+    }
+}
+
+fn write_store(transaction: &WriteTransaction, store: &StoreCheckpoint) -> Result<(), redb::Error> {
+    let name = &*store.spec.name;
+    transaction.open_table(BOOKMARKS)?.insert(name, &*store.bookmark)?;
+    let gone = |segment| store.wipe || segment < store.first_segment;
+    let tables = transaction.list_tables()?;
+    for table in
+        tables.filter(|table| segment_of(table, name).is_some_and(gone)).collect::<Vec<_>>()
+    {
+        transaction.delete_table(table)?;
+    }
+    let prefix_length = store.spec.layout.prefix_length();
+    let split = |(key, value)| (split_segment(key, prefix_length), value);
+    let mut rest = store.writes().map(split).peekable();
+    while let Some(&((segment, _), _)) = rest.peek() {
+        let table_name = table_name(name, segment);
+        let writes = std::iter::from_fn(|| rest.next_if(|((other, _), _)| *other == segment));
+        let table = transaction.open_table(TableDefinition::new(&table_name))?;
+        write_sorted(table, writes.map(|((_, key), value)| (key, value)))?;
+    }
+    Ok(())
+}
+
+/// In key order each page is rewritten once, and what lies past the table's end is loaded in bulk.
+fn write_sorted<'a>(
+    mut table: Table<'_, Bytes, Bytes>,
+    writes: impl Iterator<Item = Write<'a>>,
+) -> Result<(), redb::Error> {
+    let last = table.last()?.map(|(key, _)| key.value().to_vec());
+    let mut writes = writes.peekable();
+    while let Some((key, value)) = writes.next_if(|&(key, _)| Some(key) <= last.as_deref()) {
+        match value {
+            Some(value) => table.insert(key, value)?,
+            None => table.remove(key)?,
+        };
+    }
+    let mut end = table.upper_bound_mut(Bound::<&[u8]>::Unbounded)?;
+    for (key, value) in writes {
+        value.map_or(Ok(()), |value| end.insert_before(key, value))?;
+    }
+    Ok(end.close()?)
+}
+
+fn check_format(database: &impl ReadableDatabase) -> Result<()> {
+    let read = || -> Result<_, redb::Error> {
+        let Some(table) = existing(database.begin_read()?.open_table(FORMAT))? else {
+            return Ok(None);
+        };
+        Ok(table.get(())?.map(|version| version.value()))
+    };
+    match read()? {
+        Some(version) if version != FORMAT_VERSION => bail!(OtherFormat(version)),
+        _ => Ok(()),
     }
 }
 
@@ -191,15 +240,21 @@ fn existing<T>(table: Result<T, TableError>) -> Result<Option<T>, TableError> {
     }
 }
 
+fn set_aside(path: &Path, reason: &str) -> io::Result<()> {
+    let aside = path.with_extension("damaged");
+    tracing::warn!(?path, ?aside, "setting a damaged state file aside, to rebuild it: {reason}");
+    std::fs::rename(path, aside)
+}
+
 /// Whether the fault is in the file's contents, rather than in the machine or in our version.
 fn is_damage(cause: &anyhow::Error) -> bool {
     match cause.downcast_ref::<redb::Error>() {
-        Some(redb::Error::Corrupted(_)) => true,
+        Some(redb::Error::Corrupted(_) | redb::Error::TableTypeMismatch(_)) => true,
         Some(redb::Error::Io(error)) => {
             matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
         }
         Some(_) => false,
-        // What is left is redb's panic.
+        // What is left is redb's panic, or a bookmark that does not parse.
         None => !cause.is::<OtherFormat>(),
     }
 }

@@ -1,4 +1,4 @@
-//! One layered byte store, over redb or memory.
+//! One layered byte store, over redb, memory or a user's backend.
 //!
 //! ```text
 //! open epoch -> sealed (commit in flight) -> committed -> being checkpointed -> redb
@@ -6,22 +6,34 @@
 //!
 //! A write enters on the left and a read looks from left to right, so only committed data reaches
 //! the disk. The changelog is the write-ahead log: a checkpoint records how much of it a file holds.
+//! Each kind of store is a [`Layout`] of keys and values on that one mechanism.
 //!
 //! This crate is internal to Millbeck. Applications depend on `millbeck`.
 
+mod backend;
 mod base;
 mod changes;
 mod directory;
 mod file;
 mod layer;
+mod layout;
+mod mark;
+mod range;
 mod scan;
+mod spec;
 mod state;
+mod storage;
 mod store;
 
+pub use backend::{Backend, OpenBackend, StorePart, Update};
 pub use changes::{PendingChange, Stamp};
 pub use directory::StateDirectory;
-pub use file::{Checkpoint, Mark, Saved, TaskFile};
-pub use layer::Blob;
-pub use scan::{KeyRange, Scan};
+pub use file::FileOptions;
+pub use layout::{Layout, Now, Shape, Slot, Ttl};
+pub use mark::Mark;
+pub use range::{Blob, KeyRange};
+pub use scan::{Scan, Selection};
+pub use spec::{Home, Log, StoreSpec};
 pub use state::{Backlog, Load, TaskState};
-pub use store::{ByteStore, StoreSpec, View};
+pub use storage::{Checkpoint, Saved, Storage};
+pub use store::{ByteStore, Logged, Placement, RawVersion, View};

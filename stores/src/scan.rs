@@ -1,76 +1,88 @@
-use std::ops::{Bound, RangeBounds};
+//! Reading a stretch of a store: its layers, its base and its segments, merged.
+
+use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use millbeck_core::{Error, catch_panic};
+use millbeck_core::{Error, Timestamp, catch_panic};
 
-use crate::layer::Blob;
+use crate::layout::{BEFORE_TIME, Now, rows_of_key, rows_of_keys};
+use crate::range::{Blob, KeyRange};
 use crate::store::{ByteStore, View};
 
-/// A key with its value, or with `None` for a tombstone.
-type Row = (Blob, Option<Blob>);
+/// A key without its segment's number, and its value or `None` for a tombstone.
+pub(crate) type Row = (Blob, Option<Blob>);
 
-/// One layer's rows, in key order.
-pub(crate) type Rows<'a> = Box<dyn DoubleEndedIterator<Item = Result<Row>> + 'a>;
+/// One source's rows, in the order of the scan.
+pub(crate) type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
 
-/// A range of encoded keys.
+pub(crate) fn directed<'a>(
+    rows: impl DoubleEndedIterator<Item = Result<Row>> + 'a,
+    descending: bool,
+) -> Rows<'a> {
+    if descending { Box::new(rows.rev()) } else { Box::new(rows) }
+}
+
+/// The rows that a scan is to give.
 #[derive(Clone, Debug)]
-pub struct KeyRange {
-    /// The lower end.
-    pub start: Bound<Blob>,
-    /// The upper end.
-    pub end: Bound<Blob>,
+pub struct Selection {
+    pub(crate) rows: KeyRange,
+    pub(crate) times: RangeInclusive<Timestamp>,
+    highest_tie: i64,
 }
 
-impl KeyRange {
-    /// Every key.
-    pub const ALL: Self = Self { start: Bound::Unbounded, end: Bound::Unbounded };
-
-    /// The keys that start with `prefix`.
-    pub fn prefix(prefix: &[u8]) -> Self {
-        let end = prefix.iter().rposition(|&byte| byte != u8::MAX).map(|last| {
-            let mut successor = Blob::from_slice(&prefix[..=last]);
-            successor[last] += 1;
-            successor
-        });
-        Self {
-            start: Bound::Included(Blob::from_slice(prefix)),
-            end: end.map_or(Bound::Unbounded, Bound::Excluded),
-        }
+impl Selection {
+    /// These keys of a key-value store. The default range selects all of a store of any kind.
+    pub fn plain(rows: KeyRange) -> Self {
+        Self { rows, times: BEFORE_TIME..=Timestamp::MAX, highest_tie: i64::MAX }
     }
 
-    pub(crate) fn bounds(&self) -> (Bound<&[u8]>, Bound<&[u8]>) {
-        (self.start.as_ref().map(Blob::as_slice), self.end.as_ref().map(Blob::as_slice))
+    /// The slots of one key whose times lie in `times`.
+    pub fn of_key(key: &[u8], times: RangeInclusive<Timestamp>) -> Self {
+        let rows = rows_of_key(key, *times.start(), *times.end());
+        Self { rows, times, highest_tie: i64::MAX }
     }
 
-    /// Whether the ends have crossed. `BTreeMap` panics on such a range.
-    fn is_inverted(&self) -> bool {
-        use Bound::{Excluded, Included};
-        match self.bounds() {
-            (Included(start), Included(end)) => start > end,
-            (Included(start) | Excluded(start), Included(end) | Excluded(end)) => start >= end,
-            _ => false,
-        }
+    /// The slots of a range of keys whose times lie in `times`.
+    pub fn of_keys(keys: &KeyRange, times: RangeInclusive<Timestamp>) -> Self {
+        Self { rows: rows_of_keys(keys), times, highest_tie: i64::MAX }
+    }
+
+    /// Leaves out the slots with a higher tie.
+    pub fn up_to_tie(self, highest_tie: i64) -> Self {
+        Self { highest_tie, ..self }
+    }
+
+    /// Leaves what comes after a key that a scan in this direction gave.
+    pub fn pass(&mut self, row_key: &[u8], backwards: bool) {
+        self.rows.pass(row_key, backwards);
     }
 }
 
-/// A store's keys and values in byte order, from either end.
+/// A store's rows from either end: by key, and then by time and tie.
 pub struct Scan<'a> {
     store: &'a ByteStore,
     view: View,
     /// What is left: it narrows with every row, so the two ends never pass each other.
-    range: KeyRange,
+    selection: Selection,
+    /// `None` gives values as they are stored, expired ones too.
+    now: Option<Now>,
     ascending: Option<Merge<'a>>,
     descending: Option<Merge<'a>>,
     failed: bool,
 }
 
 impl<'a> Scan<'a> {
-    pub(crate) fn new(store: &'a ByteStore, view: View, range: KeyRange) -> Self {
-        Self { store, view, range, ascending: None, descending: None, failed: false }
+    pub(crate) fn new(
+        store: &'a ByteStore,
+        view: View,
+        selection: Selection,
+        now: Option<Now>,
+    ) -> Self {
+        Self { store, view, selection, now, ascending: None, descending: None, failed: false }
     }
 
     fn step(&mut self, descending: bool) -> Option<Result<(Blob, Blob), Error>> {
-        if self.failed || self.range.is_inverted() {
+        if self.failed || self.selection.rows.is_empty() || self.selection.times.is_empty() {
             return None;
         }
         let row = catch_panic(|| self.advance(descending));
@@ -79,20 +91,30 @@ impl<'a> Scan<'a> {
     }
 
     fn advance(&mut self, descending: bool) -> Result<Option<(Blob, Blob)>> {
+        let Selection { rows, times, highest_tie } = &mut self.selection;
         let slot = if descending { &mut self.descending } else { &mut self.ascending };
         let merge = match slot {
             Some(merge) => merge,
-            None => slot.insert(Merge::new(self.store.rows(self.view, &self.range)?, descending)?),
+            None => {
+                let sources = self.store.sources(self.view, rows, times, descending)?;
+                slot.insert(Merge::new(sources, descending)?)
+            }
         };
-        while let Some((key, value)) = merge.next()? {
-            if !RangeBounds::<[u8]>::contains(&self.range.bounds(), key.as_slice()) {
-                break;
+        let layout = &self.store.spec().layout;
+        while let Some((key, value)) = merge.next()?.filter(|(key, _)| rows.contains(key)) {
+            let Some(mut value) = value else { continue };
+            if layout.prefix_length() > 0 {
+                let (time, tie) = layout.times(&key);
+                if !times.contains(&time) || tie > *highest_tie {
+                    continue;
+                }
             }
-            if let Some(value) = value {
-                let end = if descending { &mut self.range.end } else { &mut self.range.start };
-                *end = Bound::Excluded(key.clone());
-                return Ok(Some((key, value)));
+            if let Some(now) = self.now {
+                let Some(live) = layout.live_value(&value, now) else { continue };
+                value.truncate(live.len());
             }
+            rows.pass(&key, descending);
+            return Ok(Some((key, value)));
         }
         Ok(None)
     }
@@ -112,34 +134,39 @@ impl DoubleEndedIterator for Scan<'_> {
     }
 }
 
-/// Merges layers, given newest first, in one direction. The newest row of a key wins.
+/// Merges sources, given newest first, in one direction. The newest row of a key wins.
 struct Merge<'a> {
-    layers: Vec<(Option<Row>, Rows<'a>)>,
+    /// Those that have not ended, each with its next row.
+    sources: Vec<(Row, Rows<'a>)>,
     descending: bool,
 }
 
 impl<'a> Merge<'a> {
-    fn new(layers: Vec<Rows<'a>>, descending: bool) -> Result<Self> {
-        let started = layers.into_iter().map(|mut rows| Ok((pull(&mut rows, descending)?, rows)));
-        Ok(Self { layers: started.collect::<Result<_>>()?, descending })
+    fn new(sources: Vec<Rows<'a>>, descending: bool) -> Result<Self> {
+        let started = sources
+            .into_iter()
+            .filter_map(|mut rows| Some(rows.next()?.map(|first| (first, rows))));
+        Ok(Self { sources: started.collect::<Result<_>>()?, descending })
     }
 
     fn next(&mut self) -> Result<Option<Row>> {
-        let keys = self.layers.iter().filter_map(|(head, _)| Some(&head.as_ref()?.0));
-        let Some(key) = if self.descending { keys.max() } else { keys.min() }.cloned() else {
-            return Ok(None);
-        };
-        let mut newest = None;
-        for (head, rows) in &mut self.layers {
-            if let Some(row) = head.take_if(|(other, _)| *other == key) {
-                newest.get_or_insert(row);
-                *head = pull(rows, self.descending)?;
+        let heads = self.sources.iter().map(|((key, _), _)| key).enumerate();
+        let newest =
+            heads.min_by(|(_, a), (_, b)| if self.descending { b.cmp(a) } else { a.cmp(b) });
+        let Some((newest, _)) = newest else { return Ok(None) };
+        for older in (newest + 1..self.sources.len()).rev() {
+            if self.sources[older].0.0 == self.sources[newest].0.0 {
+                self.pull(older)?;
             }
         }
-        Ok(newest)
+        self.pull(newest).map(Some)
     }
-}
 
-fn pull(rows: &mut Rows<'_>, descending: bool) -> Result<Option<Row>> {
-    if descending { rows.next_back() } else { rows.next() }.transpose()
+    fn pull(&mut self, source: usize) -> Result<Row> {
+        let (head, rows) = &mut self.sources[source];
+        Ok(match rows.next().transpose()? {
+            Some(next) => std::mem::replace(head, next),
+            None => self.sources.remove(source).0,
+        })
+    }
 }

@@ -1,7 +1,8 @@
 use std::ops::Add;
 
-use crate::file::{Checkpoint, Saved};
-use crate::store::{ByteStore, StoreSpec};
+use crate::spec::StoreSpec;
+use crate::storage::{Checkpoint, Saved};
+use crate::store::ByteStore;
 
 /// An amount of writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,13 +69,13 @@ impl TaskState {
         Self { stores: specs.into_iter().map(ByteStore::new).collect() }
     }
 
-    /// The stores that live in the task's file.
+    /// The stores that outlive the process.
     pub fn persistent(&self) -> impl Iterator<Item = &ByteStore> {
-        self.stores.iter().filter(|store| store.spec().persistent)
+        self.stores.iter().filter(|store| store.spec().is_persistent())
     }
 
     fn persistent_mut(&mut self) -> impl Iterator<Item = &mut ByteStore> {
-        self.stores.iter_mut().filter(|store| store.spec().persistent)
+        self.stores.iter_mut().filter(|store| store.spec().is_persistent())
     }
 
     /// The backlog of all stores together.
@@ -88,14 +89,9 @@ impl TaskState {
         })
     }
 
-    /// Takes up what the file held when it was opened: one `Saved` per persistent store.
+    /// Takes up what the storage held when it was opened: one `Saved` per persistent store.
     pub fn load(&mut self, saved: Vec<Saved>) {
-        for (store, saved) in self.persistent_mut().zip(saved) {
-            store.read_from(saved.snapshot);
-            if let Some(mark) = saved.mark {
-                store.set_mark(mark);
-            }
-        }
+        self.persistent_mut().zip(saved).for_each(|(store, saved)| store.load(saved));
     }
 
     /// Sets the committed writes aside for the disk. Reads and commits go on meanwhile.
@@ -109,10 +105,8 @@ impl TaskState {
         Some(Checkpoint(self.persistent_mut().map(ByteStore::begin_checkpoint).collect()))
     }
 
-    /// Swaps the writes that were set aside for the file that now holds them.
+    /// Swaps the writes that were set aside for the storage that now holds them.
     pub fn finish_checkpoint(&mut self, saved: Vec<Saved>) {
-        for (store, saved) in self.persistent_mut().zip(saved) {
-            store.read_from(saved.snapshot);
-        }
+        self.persistent_mut().zip(saved).for_each(|(store, saved)| store.finish_checkpoint(saved));
     }
 }

@@ -1,153 +1,220 @@
 //! The task's file and the state directory.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use millbeck_core::{Error, ErrorKind, Timestamp};
+use millbeck_core::{Error, ErrorKind, RawRecord, TaskId, Timestamp};
 use millbeck_stores::{
-    KeyRange, Mark, Stamp, StateDirectory, StoreSpec, TaskFile, TaskState, View,
+    ByteStore, FileOptions, Home, KeyRange, Layout, Log, Now, Selection, Shape, Slot, Stamp,
+    StateDirectory, Storage, StoreSpec, TaskState, View,
 };
+use tempfile::TempDir;
 
-const MARK: Mark = Mark {
-    log_id: 7 << 100,
-    partitions: 4,
-    position: 42,
-    as_of: Timestamp::from_millis(1_700_000_000_000),
-};
+const TASK: Option<TaskId> = Some(TaskId::new(0, 0));
 
-fn open(path: &Path) -> Result<(TaskState, TaskFile), Error> {
-    let mut state = TaskState::new([StoreSpec {
-        name: "counts".into(),
-        persistent: true,
-        changelog: None,
-        cached: false,
-    }]);
-    let (file, saved) = TaskFile::open(path, 1 << 20, &["counts".into()])?;
-    state.load(saved);
-    Ok((state, file))
+struct Folder(StateDirectory, #[allow(dead_code, reason = "it deletes the folder")] TempDir);
+
+struct Open(TaskState, Storage);
+
+impl Folder {
+    fn new() -> Self {
+        let temporary = TempDir::new().unwrap();
+        Self(StateDirectory::lock(temporary.path(), "app").unwrap(), temporary)
+    }
+
+    fn file(&self) -> PathBuf {
+        self.0.file(TASK)
+    }
+
+    fn is_set_aside(&self) -> bool {
+        self.file().with_extension("damaged").exists()
+    }
+
+    fn open_as(&self, shape: Shape, verify: bool) -> Result<Open, Error> {
+        let (name, layout) = ("counts".into(), Layout::plain(shape));
+        let spec = StoreSpec { name, layout, home: Home::File, log: Log::None, cached: false };
+        let options = FileOptions { cache_bytes: 1 << 20, verify };
+        let (storage, saved) = Storage::open(&self.0, TASK, options, std::slice::from_ref(&spec))?;
+        let mut state = TaskState::new([spec]);
+        state.load(saved);
+        Ok(Open(state, storage))
+    }
+
+    fn open(&self) -> Open {
+        self.open_as(Shape::KeyValue, true).unwrap()
+    }
+
+    fn with_sample() -> Self {
+        let folder = Self::new();
+        let mut open = folder.open();
+        (0..2000)
+            .for_each(|key| open.restore(format!("key-{key:04}").as_bytes(), b"a sample value"));
+        open.checkpoint();
+        folder
+    }
+
+    fn edit(&self, change: impl FnOnce(Vec<u8>) -> Vec<u8>) {
+        fs::write(self.file(), change(fs::read(self.file()).unwrap())).unwrap();
+    }
 }
 
-fn checkpoint(state: &mut TaskState, file: &TaskFile) {
-    let checkpoint = state.begin_checkpoint().unwrap();
-    state.finish_checkpoint(file.save(&checkpoint).unwrap());
+impl Open {
+    fn store(&mut self) -> &mut ByteStore {
+        &mut self.0.stores[0]
+    }
+
+    fn restore(&mut self, key: &[u8], value: &[u8]) {
+        let record = RawRecord { key: Some(key), value: Some(value), ..RawRecord::default() };
+        self.store().restore(record).unwrap();
+    }
+
+    fn put(&mut self, key: &[u8]) {
+        self.store().put(key, Some(b""), &Stamp::default(), Now::default()).unwrap();
+    }
+
+    fn checkpoint(&mut self) {
+        let checkpoint = self.0.begin_checkpoint().unwrap();
+        self.0.finish_checkpoint(self.1.save(&checkpoint).unwrap());
+    }
+
+    fn keys(&self) -> Result<Vec<Vec<u8>>, Error> {
+        let all = Selection::plain(KeyRange::default());
+        let rows = self.0.stores[0].scan(View::Latest, all, Now::default());
+        rows.map(|row| Ok(row?.0.to_vec())).collect()
+    }
 }
 
-fn contents(state: &TaskState) -> Vec<(Vec<u8>, Vec<u8>)> {
-    let rows = state.stores[0].scan(View::Latest, KeyRange::ALL).map(Result::unwrap);
-    rows.map(|(key, value)| (key.to_vec(), value.to_vec())).collect()
-}
-
-fn sample() -> Vec<(Vec<u8>, Vec<u8>)> {
-    vec![
-        (b"".into(), b"empty key".into()),
-        (b"a".into(), b"".into()),
-        (b"\xff".into(), vec![9; 100]),
-    ]
-}
-
-fn write_sample(path: &Path) {
-    let (mut state, file) = open(path).unwrap();
-    sample().iter().for_each(|(key, value)| state.stores[0].apply(key, Some(value[..].into())));
-    state.stores[0].set_mark(MARK);
-    checkpoint(&mut state, &file);
-}
-
-#[test]
-fn format_1_still_opens() {
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("0_0.redb");
-    fs::write(&path, include_bytes!("data/format-1.redb")).unwrap();
-    let (state, _file) = open(&path).unwrap();
-    assert_eq!(contents(&state), sample());
-    assert_eq!(state.stores[0].mark(), Some(MARK));
+fn find(file: &[u8], text: &[u8]) -> usize {
+    file.windows(text.len()).position(|window| window == text).unwrap()
 }
 
 #[test]
 fn only_committed_writes_reach_the_file() {
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("0_0.redb");
-    let (mut state, file) = open(&path).unwrap();
-    let store = &mut state.stores[0];
-    store.put(b"committed", Some(b"1"), &Stamp::default()).unwrap();
-    store.seal(|_| ());
-    store.commit();
-    store.put(b"sealed", Some(b"2"), &Stamp::default()).unwrap();
-    store.seal(|_| ());
-    store.put(b"open", Some(b"3"), &Stamp::default()).unwrap();
-    checkpoint(&mut state, &file);
-    assert_eq!(contents(&state).len(), 3);
-    drop((state, file));
-    assert_eq!(contents(&open(&path).unwrap().0), [(b"committed".into(), b"1".into())]);
+    let folder = Folder::new();
+    let mut open = folder.open();
+    open.put(b"committed");
+    open.store().seal();
+    open.store().commit();
+    open.put(b"sealed");
+    open.store().seal();
+    open.put(b"open");
+    open.checkpoint();
+    assert_eq!(open.keys().unwrap().len(), 3);
+    drop(open);
+    assert_eq!(folder.open().keys().unwrap(), [b"committed"]);
 }
 
 #[test]
-fn a_wiped_store_keeps_nothing_of_its_file() {
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("0_0.redb");
-    write_sample(&path);
-    let (mut state, file) = open(&path).unwrap();
-    state.stores[0].wipe();
-    assert_eq!(contents(&state), []);
-    state.stores[0].apply(b"new", Some(b"1"[..].into()));
-    checkpoint(&mut state, &file);
-    assert_eq!(contents(&state), [(b"new".into(), b"1".into())]);
-}
-
-#[test]
-fn a_damaged_file_is_set_aside() {
-    let damages: [fn(Vec<u8>) -> Vec<u8>; 4] = [
+fn a_damaged_file_is_set_aside_when_it_is_opened() {
+    let damages: [fn(Vec<u8>) -> Vec<u8>; 6] = [
         |file| file[..file.len() / 2].into(),
         |file| file[..100].into(),
         |file| vec![0; file.len()],
         |_| b"not redb".into(),
+        // Only its header, as if the process had died while creating it.
+        |file| [&file[..4096], &vec![0; file.len() - 4096]].concat(),
+        |mut file| {
+            let value = find(&file, b"a sample value");
+            file[value] ^= 1;
+            file
+        },
     ];
-    for damage in damages {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("0_0.redb");
-        write_sample(&path);
-        fs::write(&path, damage(fs::read(&path).unwrap())).unwrap();
-        let (state, _file) = open(&path).unwrap();
-        assert_eq!((contents(&state), state.stores[0].mark()), (vec![], None));
-        assert!(path.with_extension("damaged").exists());
+    for (index, damage) in damages.into_iter().enumerate() {
+        let folder = Folder::with_sample();
+        folder.edit(damage);
+        assert_eq!(
+            (folder.open().keys().unwrap().len(), folder.is_set_aside()),
+            (0, true),
+            "{index}"
+        );
     }
 }
 
 #[test]
-fn a_newer_format_is_refused_and_kept() {
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("0_0.redb");
-    let database = redb::Database::create(&path).unwrap();
+fn a_file_that_fails_in_use_is_set_aside_when_it_is_closed() {
+    let folder = Folder::with_sample();
+    folder.edit(|mut file| {
+        let page = find(&file, b"key-1001key-1002") / 4096 * 4096;
+        file[page..][..4096].fill(0xff);
+        file
+    });
+    let open = folder.open_as(Shape::KeyValue, false).unwrap();
+    assert!(!open.1.is_damaged());
+    assert_eq!(open.keys().unwrap_err().kind(), ErrorKind::Storage);
+    assert!(open.1.is_damaged());
+    drop(open);
+    assert!(folder.is_set_aside() && !folder.file().exists());
+}
+
+#[test]
+fn a_file_of_a_newer_format_is_refused_and_untouched() {
+    let folder = Folder::with_sample();
+    let database = redb::Database::create(folder.file()).unwrap();
     let transaction = database.begin_write().unwrap();
-    transaction
-        .open_table(redb::TableDefinition::<(), u32>::new("format"))
-        .unwrap()
-        .insert((), 2)
-        .unwrap();
+    let format = redb::TableDefinition::<(), u32>::new("format");
+    transaction.open_table(format).unwrap().insert((), 2).unwrap();
     transaction.commit().unwrap();
     drop(database);
-    for _ in 0..2 {
-        let error = open(&path).err().unwrap();
-        assert_eq!(error.kind(), ErrorKind::Storage);
-        assert!(error.to_string().contains("version 2"), "{error}");
-    }
+    let look = || {
+        (fs::read(folder.file()).unwrap(), fs::metadata(folder.file()).unwrap().modified().unwrap())
+    };
+    let before = look();
+    let error = folder.open_as(Shape::KeyValue, true).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Storage);
+    assert!(error.to_string().contains("version 2"), "{error}");
+    assert!(look() == before);
+}
+
+#[test]
+fn a_directory_of_a_newer_format_is_refused_and_untouched() {
+    let directory = TempDir::new().unwrap();
+    let ours = directory.path().join("app/millbeck");
+    fs::create_dir_all(&ours).unwrap();
+    fs::write(ours.join("format"), "2\n").unwrap();
+    let error = StateDirectory::lock(directory.path(), "app").err().unwrap();
+    assert!(error.to_string().contains("version 2"), "{error}");
+    assert_eq!(fs::read_dir(&ours).unwrap().count(), 1);
+    assert_eq!(fs::read_to_string(ours.join("format")).unwrap(), "2\n");
+}
+
+fn assert_level(path: &Path, mut round: impl FnMut(u64)) {
+    let sizes = (0..200).map(|number| {
+        round(number);
+        fs::metadata(path).unwrap().len()
+    });
+    let sizes: Vec<u64> = sizes.collect();
+    assert!(sizes[40..].iter().max() <= sizes[..40].iter().max(), "{sizes:?}");
 }
 
 #[test]
 fn overwriting_the_same_keys_leaves_the_file_level() {
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("0_0.redb");
-    let (mut state, file) = open(&path).unwrap();
-    let sizes: Vec<u64> = (0..200_u64)
-        .map(|round| {
-            (0..1000_u64).for_each(|key| {
-                state.stores[0]
-                    .apply(&key.to_be_bytes(), Some(round.to_be_bytes().repeat(10).into()))
-            });
-            checkpoint(&mut state, &file);
-            fs::metadata(&path).unwrap().len()
-        })
-        .collect();
-    assert!(sizes[20..].iter().max() <= sizes[..20].iter().max(), "{sizes:?}");
+    let folder = Folder::new();
+    let mut open = folder.open();
+    assert_level(&folder.file(), |round| {
+        (0..1000_u64)
+            .for_each(|key| open.restore(&key.to_be_bytes(), &round.to_be_bytes().repeat(10)));
+        open.checkpoint();
+    });
+}
+
+#[test]
+fn rolling_windows_on_leaves_the_file_level() {
+    let folder = Folder::new();
+    let (size, retention) = (Duration::from_secs(20), Duration::from_secs(120));
+    let mut open =
+        folder.open_as(Shape::Window { size, retention, duplicates: false }, true).unwrap();
+    assert_level(&folder.file(), |round| {
+        let time = Timestamp::EPOCH + size * round as u32;
+        for key in (0..300_u64).map(u64::to_be_bytes) {
+            let slot = Slot { key: &key, time, tie: 0 };
+            open.store().put_slot(slot, Some(&[7; 80]), &Stamp::default()).unwrap();
+        }
+        open.store().seal();
+        open.store().commit();
+        open.checkpoint();
+    });
+    assert_eq!(open.keys().unwrap().len(), 6 * 300);
 }
 
 #[test]

@@ -1,76 +1,117 @@
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
-use millbeck_core::{Codec, Serde, TopicPartition};
-use millbeck_stores::StoreSpec;
+use anyhow::Result;
+use millbeck_core::{Codec, Serde};
+use millbeck_stores::{Backend, Home, Layout, Shape, StorePart, Ttl};
 
-use super::KeyValue;
-use crate::task::TaskSettings;
+use super::timestamped::WithTimestamp;
+use super::{
+    Backing, KeyValue, ReadOnly, RowKind, Sessions, StorePlan, Timestamped, Versions, Windows,
+};
 use crate::topology::Id;
-
-/// A store as the topology declares it.
-#[derive(Clone)]
-pub struct StorePlan {
-    /// The store's name.
-    pub name: Arc<str>,
-    /// The changelog's own topic settings. `None` with no changelog.
-    pub changelog_config: Option<BTreeMap<String, String>>,
-    /// Whether the topics that feed the store must have equal partition counts.
-    pub copartitioned: bool,
-    pub(crate) id: Id,
-    pub(crate) persistent: bool,
-    pub(crate) cached: bool,
-    /// Whether a serde writes nothing but null, so that every put would fail or delete.
-    pub(crate) always_null: bool,
-    pub(crate) codec: Arc<dyn Any + Send + Sync>,
-}
-
-impl StorePlan {
-    /// The changelog's name, if there is one.
-    pub fn changelog_topic(&self, application_id: &str) -> Option<String> {
-        self.changelog_config.as_ref().map(|_| format!("{application_id}-{}-changelog", self.name))
-    }
-
-    /// How the task for `partition` keeps its part.
-    pub fn spec(&self, settings: &TaskSettings, partition: u32) -> StoreSpec {
-        let changelog = self.changelog_topic(&settings.application_id);
-        StoreSpec {
-            name: self.name.clone(),
-            persistent: self.persistent,
-            changelog: changelog.map(|topic| TopicPartition::new(topic, partition)),
-            cached: self.cached && settings.record_cache,
-        }
-    }
-
-    /// The store's serdes, if these are its types.
-    pub fn codec<K: 'static, V: 'static>(&self) -> Option<&Codec<K, V>> {
-        self.codec.downcast_ref()
-    }
-}
 
 /// Describes a store of the kind `S`, for [`TopologyBuilder::store`](crate::topology::TopologyBuilder::store).
 ///
 /// By default a store is on disk, has the changelog `<application.id>-<name>-changelog`, and has no
-/// record cache.
+/// record cache. Its name outlives the process: a new name means a new, empty store.
 #[must_use = "a store exists only once it is registered with `TopologyBuilder::store`"]
 pub struct StoreBuilder<S>(Store<S>);
 
 impl<K: Send + 'static, V: Send + 'static> StoreBuilder<KeyValue<K, V>> {
-    /// A key-value store. Its name outlives the process: a new name means a new, empty store.
+    /// A key-value store.
     pub fn key_value(name: &str, key: impl Serde<Item = K>, value: impl Serde<Item = V>) -> Self {
-        let plan = StorePlan {
-            name: name.into(),
-            changelog_config: Some(BTreeMap::new()),
-            copartitioned: true,
-            id: Id::fresh(),
-            persistent: true,
-            cached: false,
-            always_null: is_always_null(&key) || is_always_null(&value),
-            codec: Arc::new(Codec::new(key, value)),
-        };
-        Self(Store { plan, kind: PhantomData })
+        Self::plain(name, Shape::KeyValue, key, value)
+    }
+
+    /// Lets each key live for a time after its last put. No read gives a key that has expired. It is
+    /// deleted, in the changelog and for [`Context::on_change`](crate::Context::on_change) too, about
+    /// a tenth of the TTL later at most.
+    pub fn ttl(mut self, ttl: Ttl) -> Self {
+        self.0.plan.layout.ttl = Some(ttl);
+        self
+    }
+}
+
+impl<K: Send + 'static, V: Send + 'static> StoreBuilder<KeyValue<K, Timestamped<V>>> {
+    /// A key-value store whose values each have a timestamp.
+    pub fn timestamped_key_value(
+        name: &str,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+    ) -> Self {
+        Self::timestamped(name, Shape::KeyValue, key, value)
+    }
+}
+
+impl<K: Send + 'static, V: Send + 'static> StoreBuilder<Windows<K, V>> {
+    /// A store of windows that last `size`. `retention` counts from a window's start, so it must be
+    /// at least `size`, plus however late a record may be.
+    pub fn window(
+        name: &str,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+        size: Duration,
+        retention: Duration,
+    ) -> Self {
+        Self::plain(name, Shape::Window { size, retention, duplicates: false }, key, value)
+    }
+
+    /// Has each put add a value to its window, rather than replace one. The record cache is then off.
+    pub fn with_duplicates(mut self) -> Self {
+        if let Shape::Window { duplicates, .. } = &mut self.0.plan.layout.shape {
+            *duplicates = true;
+        }
+        self
+    }
+}
+
+impl<K: Send + 'static, V: Send + 'static> StoreBuilder<Windows<K, Timestamped<V>>> {
+    /// As [`window`](Self::window), with values that each have a timestamp.
+    pub fn timestamped_window(
+        name: &str,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+        size: Duration,
+        retention: Duration,
+    ) -> Self {
+        Self::timestamped(name, Shape::Window { size, retention, duplicates: false }, key, value)
+    }
+}
+
+impl<K: Send + 'static, V: Send + 'static> StoreBuilder<Sessions<K, V>> {
+    /// A store of sessions. `retention` counts from a session's end, so it must be more than the
+    /// gap that ends a session, plus however late a record may be.
+    pub fn session(
+        name: &str,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+        retention: Duration,
+    ) -> Self {
+        Self::plain(name, Shape::Session { retention }, key, value)
+    }
+}
+
+impl<K: Send + 'static, V: Send + 'static> StoreBuilder<Versions<K, V>> {
+    /// A store that keeps each key's past values, and takes late ones, for `history_retention`.
+    pub fn versioned(
+        name: &str,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+        history_retention: Duration,
+    ) -> Self {
+        Self::plain(name, Shape::Versioned { retention: history_retention }, key, value)
+    }
+}
+
+impl<S: RowKind> StoreBuilder<S> {
+    /// Turns the record cache on: [`Context::on_change`](crate::Context::on_change) then sees each
+    /// changed row once per commit. `statestore.cache.max.bytes=0` overrides this.
+    pub fn with_cache(mut self) -> Self {
+        self.0.plan.cached = true;
+        self
     }
 }
 
@@ -80,29 +121,61 @@ fn is_always_null<S: Serde>(serde: &S) -> bool {
 }
 
 impl<S> StoreBuilder<S> {
-    /// Keeps the whole store in memory. It is read from its changelog at every start.
+    fn plain(name: &str, shape: Shape, key: impl Serde, value: impl Serde) -> Self {
+        let plan = StorePlan {
+            name: name.into(),
+            layout: Layout::plain(shape),
+            backing: Backing::Changelog(BTreeMap::new()),
+            copartitioned: true,
+            id: Id::fresh(),
+            home: Home::File,
+            cached: false,
+            always_null: is_always_null(&key) || is_always_null(&value),
+            codec: Arc::new(Codec::new(key, value)),
+        };
+        Self(Store { plan, kind: PhantomData })
+    }
+
+    fn timestamped(name: &str, shape: Shape, key: impl Serde, value: impl Serde) -> Self {
+        let always_null = is_always_null(&value);
+        let mut builder = Self::plain(name, shape, key, WithTimestamp(value));
+        builder.0.plan.always_null |= always_null;
+        builder.0.plan.layout.timestamped = true;
+        builder
+    }
+
+    /// Keeps the whole store in memory, outside the memory budget. It is read from its changelog at
+    /// every start.
     pub fn in_memory(mut self) -> Self {
-        self.0.plan.persistent = false;
+        self.0.plan.home = Home::Memory;
+        self
+    }
+
+    /// Keeps the store in a [`Backend`] of your own rather than in redb. `open` is called, on a
+    /// thread that may block, for each task that this instance takes. The test driver calls it never.
+    pub fn backend<B: Backend>(
+        mut self,
+        open: impl Fn(&StorePart<'_>) -> Result<B> + Send + Sync + 'static,
+    ) -> Self {
+        self.0.plan.home = Home::Backend(Arc::new(move |part| Ok(Arc::new(open(part)?))));
         self
     }
 
     /// Logs nothing to Kafka. The contents then stay behind when a task moves, and a crash can lose
     /// the writes of the last commit, so this is for what can be made again.
     pub fn without_changelog(mut self) -> Self {
-        self.0.plan.changelog_config = None;
+        self.0.plan.backing = Backing::None;
         self
     }
 
     /// Gives the store a changelog, and sets one of the topic settings with which that is created.
     pub fn changelog_config(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.0.plan.changelog_config.get_or_insert_default().insert(key.into(), value.into());
-        self
-    }
-
-    /// Turns the record cache on: [`Context::on_change`](crate::Context::on_change) then sees each
-    /// changed key once per commit. `statestore.cache.max.bytes=0` overrides this.
-    pub fn with_cache(mut self) -> Self {
-        self.0.plan.cached = true;
+        let mut settings = match self.0.plan.backing {
+            Backing::Changelog(settings) => settings,
+            _ => BTreeMap::new(),
+        };
+        settings.insert(key.into(), value.into());
+        self.0.plan.backing = Backing::Changelog(settings);
         self
     }
 
@@ -115,6 +188,10 @@ impl<S> StoreBuilder<S> {
 
     pub(crate) fn finish(self) -> Store<S> {
         self.0
+    }
+
+    pub(crate) fn read_only(self, backing: Backing) -> StoreBuilder<ReadOnly<S>> {
+        StoreBuilder(Store { plan: StorePlan { backing, ..self.0.plan }, kind: PhantomData })
     }
 }
 

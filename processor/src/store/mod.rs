@@ -1,17 +1,31 @@
 //! State stores: how they are declared, and their typed faces.
 
+mod access;
 mod builder;
+mod entries;
 mod key_value;
+mod plan;
+mod read_only;
+mod session;
+mod timestamped;
+mod versioned;
+mod window;
 
-use std::any::Any;
-use std::cell::{OnceCell, RefCell};
+use anyhow::Result;
+use millbeck_core::Serde;
+use millbeck_stores::Layout;
 
-use millbeck_core::Error;
-use millbeck_stores::{ByteStore, Stamp};
-
-pub use self::builder::{Store, StoreBuilder, StorePlan};
-pub use self::key_value::{Change, Cursor, Entries, KeyValue, KeyValueStore};
-use crate::task::flow::Env;
+pub use self::access::{Access, GlobalState};
+pub use self::builder::{Store, StoreBuilder};
+pub use self::entries::{Cursor, Entries};
+pub use self::key_value::{KeyValue, KeyValueStore};
+pub use self::plan::{Backing, StorePlan};
+pub(crate) use self::read_only::Feeder;
+pub use self::read_only::{ReadOnly, ReadOnlyStore};
+pub use self::session::{SessionStore, Sessions};
+pub use self::timestamped::Timestamped;
+pub use self::versioned::{Version, VersionedStore, Versions};
+pub use self::window::{WindowStore, Windowed, Windows};
 use crate::topology::Id;
 
 pub(crate) const NOT_ATTACHED: &str =
@@ -30,37 +44,71 @@ pub trait StoreKind: Copy + Send + 'static {
     fn view(access: Option<Access<'_>>) -> Self::View<'_>;
 }
 
-/// What a typed face borrows from its task.
-pub struct Access<'a> {
-    bytes: &'a mut ByteStore,
-    codec: &'a (dyn Any + Send + Sync),
-    stamp: &'a Stamp,
-    buffers: &'a RefCell<[Vec<u8>; 2]>,
-    storage_fault: &'a OnceCell<Error>,
-    max_record_bytes: usize,
+/// A kind of store that is a map from row keys to values, and so can be watched, cached and walked
+/// with a cursor: every kind but the versioned one. Only Millbeck implements this.
+pub trait RowKind: StoreKind {
+    /// What the store's key serde encodes.
+    type Key: Send + 'static;
+    /// What tells its rows apart: the key, with its window if it has one.
+    type RowKey: Send + 'static;
+    /// What its value serde encodes.
+    type Value: Send + 'static;
+
+    #[doc(hidden)]
+    fn row_key(
+        serde: &dyn Serde<Item = Self::Key>,
+        layout: &Layout,
+        bytes: &[u8],
+    ) -> Result<Self::RowKey>;
 }
 
-impl<'a> Access<'a> {
-    #[inline]
-    pub(crate) fn new(
-        plan: &'a StorePlan,
-        index: usize,
-        env: &'a mut Env,
-        stamp: &'a Stamp,
-    ) -> Self {
-        Self {
-            bytes: &mut env.state.stores[index],
-            codec: &*plan.codec,
-            stamp,
-            buffers: &env.buffers,
-            storage_fault: &env.storage_fault,
-            max_record_bytes: env.settings.max_record_bytes,
+/// A row's value after and before a change. `None` means that the row is absent.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change<V> {
+    /// The value now.
+    pub new: Option<V>,
+    /// The value at the previous change that was handed on.
+    pub old: Option<V>,
+}
+
+/// Declares a kind's handle, whose view wraps a [`Typed`](access::Typed). Deriving would demand
+/// `Copy` of the keys and values.
+macro_rules! handle {
+    ($(#[$doc:meta])* $handle:ident opens $view:ident) => {
+        $(#[$doc])*
+        pub struct $handle<K, V>($crate::topology::Id, std::marker::PhantomData<fn() -> (K, V)>);
+
+        impl<K: Send + 'static, V: Send + 'static> $crate::store::StoreKind for $handle<K, V> {
+            type View<'a> = $view<'a, K, V>;
+
+            fn handle(id: $crate::topology::Id) -> Self {
+                Self(id, std::marker::PhantomData)
+            }
+
+            fn id(self) -> $crate::topology::Id {
+                self.0
+            }
+
+            #[inline]
+            fn view(access: Option<$crate::store::Access<'_>>) -> $view<'_, K, V> {
+                $view($crate::store::access::Typed::new(access))
+            }
         }
-    }
 
-    /// Fails the task for good, whatever the processor does with the error.
-    #[cold]
-    fn fault(&self, error: Error) -> anyhow::Error {
-        self.storage_fault.get_or_init(|| error).clone().into()
-    }
+        impl<K, V> Clone for $handle<K, V> {
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+
+        impl<K, V> Copy for $handle<K, V> {}
+
+        impl<K, V> std::fmt::Debug for $handle<K, V> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($handle)).finish_non_exhaustive()
+            }
+        }
+    };
 }
+use handle;

@@ -4,13 +4,13 @@ use std::any::Any;
 use std::cell::{OnceCell, RefCell};
 
 use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
-use millbeck_stores::{Stamp, TaskState};
+use millbeck_stores::{Now, Stamp, TaskState};
 
 use super::output::Output;
 use super::{Counts, Failure, TaskSettings};
 use crate::policy::Reaction;
-use crate::punctuation::{Punctuator, Timetable};
-use crate::store::Access;
+use crate::punctuation::{Call, Timetable};
+use crate::store::{Access, GlobalState};
 use crate::topology::{Id, NodePlan, SubTopology};
 
 /// The task has failed, and [`Env::failure`] says why.
@@ -37,12 +37,7 @@ pub(crate) trait Step: Send {
         Ok(())
     }
 
-    fn punctuate(
-        &mut self,
-        _flow: &mut Flow<'_>,
-        _which: Punctuator,
-        _time: Timestamp,
-    ) -> Result<(), Halted> {
+    fn punctuate(&mut self, _flow: &mut Flow<'_>, _call: Call) -> Result<(), Halted> {
         Ok(())
     }
 
@@ -67,6 +62,7 @@ pub(crate) struct Env {
     pub now: Timestamp,
     pub stream_time: Option<Timestamp>,
     pub state: TaskState,
+    pub globals: GlobalState,
     pub output: Output,
     pub timetable: Timetable,
     /// For encoding a key and a value.
@@ -76,6 +72,13 @@ pub(crate) struct Env {
     /// Set by a store that could not be read, so that swallowing the error changes nothing.
     pub storage_fault: OnceCell<Error>,
     pub failure: Option<Failure>,
+}
+
+impl Env {
+    #[inline]
+    pub fn clocks(&self) -> Now {
+        Now { stream: self.stream_time, wall: self.now }
+    }
 }
 
 /// The running node's view of its task. Parents come before children in `graph`, so everything
@@ -137,8 +140,8 @@ impl<'a> Flow<'a> {
     /// `None` if the store is not attached to this node.
     #[inline]
     pub fn access<'s>(&'s mut self, store: Id, stamp: &'s Stamp) -> Option<Access<'s>> {
-        let index = self.plan().store_index(store)?;
-        Some(Access::new(&self.graph.stores[index], index, self.env, stamp))
+        let place = self.plan().store_place(store)?;
+        Some(Access::new(self.graph.store(place), place, self.env, stamp))
     }
 
     /// Whether the task may go on.
@@ -196,6 +199,13 @@ impl<'a> Flow<'a> {
             let restart = self.env.settings.error_policy.decide(&error) == Reaction::RestartTask;
             self.env.failure = Some(Failure { error, restart });
         }
+        Halted
+    }
+
+    /// Fails the task with an error that is not the policy's to judge.
+    #[cold]
+    pub fn fail(&mut self, error: Error) -> Halted {
+        self.env.failure = Some(self.locate(error).into());
         Halted
     }
 

@@ -9,8 +9,8 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millbeck_core::{Batch, Error, ErrorKind, TaskId, Timestamp, TopicPartition, catch_panic};
-use millbeck_stores::{Stamp, TaskState};
+use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition, catch_panic};
+use millbeck_stores::{Logged, Now, Stamp, TaskState};
 
 use self::flow::{Env, Flow, Halted, Step};
 pub use self::input::{Fetched, Position};
@@ -18,8 +18,8 @@ use self::input::{Input, Wait};
 pub use self::output::TopicOutput;
 use crate::policy::ErrorPolicy;
 use crate::processor::{MAX_CHANGE_ROUNDS, endless_changes};
-use crate::punctuation::Clock;
-use crate::store::Access;
+use crate::punctuation::{Call, Clock};
+use crate::store::{Access, GlobalState};
 use crate::topology::{Id, SourcePlan, SubTopology};
 
 /// The part of the configuration that shapes a task's results.
@@ -72,14 +72,16 @@ pub struct Counts {
     pub processed: u64,
     /// Errors skipped by policy, and records passed over for their timestamps.
     pub skipped: u64,
+    /// Writes that a store dropped, because they were older than its retention.
+    pub expired_writes: u64,
 }
 
 /// The end of an epoch: what must commit together with all output taken before it.
 pub struct Epoch {
     /// The output that had not been taken.
     pub output: Vec<TopicOutput>,
-    /// Each changed key once, by changelog.
-    pub changelogs: Vec<(TopicPartition, Batch<()>)>,
+    /// The records for each changelog.
+    pub changelogs: Vec<(TopicPartition, Logged)>,
     /// Every input's position, moved or not.
     pub positions: Vec<(TopicPartition, Position)>,
 }
@@ -101,6 +103,7 @@ impl Task {
         id: TaskId,
         settings: TaskSettings,
         state: TaskState,
+        globals: GlobalState,
     ) -> Self {
         let env = Env {
             task: id,
@@ -110,6 +113,7 @@ impl Task {
             now: Timestamp::EPOCH,
             stream_time: None,
             state,
+            globals,
             output: Default::default(),
             timetable: Default::default(),
             buffers: Default::default(),
@@ -191,20 +195,27 @@ impl Task {
         self.inputs[input].offer(fetched);
     }
 
-    /// Sets the wall clock, and runs the punctuators that are due.
+    /// Sets the wall clock, runs the punctuators that are due, and sweeps a little for expired keys.
     pub fn advance_to(&mut self, now: Timestamp) -> Result<(), Failure> {
         self.env.now = now;
         self.run(|task| {
             task.punctuate(Clock::Stream)?;
-            task.punctuate(Clock::Wall)
+            task.punctuate(Clock::Wall)?;
+            task.sweep().map(drop)
         })
     }
 
     /// Deals with one record: the one with the lowest timestamp, unless an input must be waited
-    /// for. Tells whether it did.
+    /// for. A punctuator that is not finished comes first, and with no record to take the task
+    /// sweeps. Tells whether it did anything.
     #[inline]
     pub fn step(&mut self) -> Result<bool, Failure> {
         self.run(|task| {
+            if let Some(call) = task.env.timetable.take_repeat() {
+                task.call(call)?;
+                task.punctuate(Clock::Stream)?;
+                return Ok(true);
+            }
             for (index, input) in task.inputs.iter_mut().enumerate() {
                 if input.needs_head() {
                     let (_, mut flow) =
@@ -214,7 +225,7 @@ impl Task {
                     }
                 }
             }
-            let Some(index) = task.choose_input() else { return Ok(false) };
+            let Some(index) = task.choose_input() else { return task.sweep() };
             let input = &mut task.inputs[index];
             let (_, mut flow) =
                 Flow::enter(&task.graph, input.source, &mut task.steps, &mut task.env);
@@ -253,15 +264,35 @@ impl Task {
         let (Some(time), Some(due)) = (time, self.env.timetable.next_due(clock)) else {
             return Ok(());
         };
-        if due <= time {
-            self.env.origin = None;
-            for (punctuator, node) in self.env.timetable.take_due(clock, time) {
-                let (step, mut flow) = self.enter(node);
-                step.punctuate(&mut flow, punctuator, time)?;
-                self.deliver_changes(false)?;
-            }
+        if due <= time && !self.env.timetable.has_repeats() {
+            self.env
+                .timetable
+                .take_due(clock, time)
+                .into_iter()
+                .try_for_each(|call| self.call(call))?;
         }
         Ok(())
+    }
+
+    fn call(&mut self, call: Call) -> Result<(), Halted> {
+        self.env.origin = None;
+        let (step, mut flow) = self.enter(call.node);
+        step.punctuate(&mut flow, call)?;
+        self.deliver_changes(false)
+    }
+
+    /// One slice for each store that is due, and tells whether any was.
+    fn sweep(&mut self) -> Result<bool, Halted> {
+        let (now, mut swept) = (self.env.clocks(), false);
+        for store in &mut self.env.state.stores {
+            swept |= store.sweep(now).map_err(|error| {
+                self.env.failure = Some(error.in_task(self.env.task).into());
+                Halted
+            })?;
+        }
+        self.env.origin = None;
+        self.deliver_changes(false)?;
+        Ok(swept)
     }
 
     #[inline]
@@ -273,9 +304,7 @@ impl Task {
             rounds += 1;
             for node in 0..self.steps.len() {
                 let (step, mut flow) = self.enter(node);
-                if rounds > MAX_CHANGE_ROUNDS
-                    && flow.plan().stores.iter().any(|&(_, index)| index == store)
-                {
+                if rounds > MAX_CHANGE_ROUNDS && flow.plan().own_stores().any(|own| own == store) {
                     return Err(flow.halt(endless_changes()));
                 }
                 step.deliver_changes(&mut flow, committing)?;
@@ -286,7 +315,13 @@ impl Task {
 
     /// When, with no new input, the task next has something to do.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        [self.env.timetable.next_due(Clock::Wall), self.idle_deadline].into_iter().flatten().min()
+        let sweeps = self.env.state.stores.iter().map(|store| store.next_sweep());
+        sweeps.chain([self.env.timetable.next_due(Clock::Wall), self.idle_deadline]).flatten().min()
+    }
+
+    /// The task's stream time and wall clock.
+    pub fn clocks(&self) -> Now {
+        self.env.clocks()
     }
 
     /// The size of the output that has not been taken.
@@ -307,7 +342,9 @@ impl Task {
 
     /// The counts since the last call.
     pub fn take_counts(&mut self) -> Counts {
-        mem::take(&mut self.env.counts)
+        let stores = self.env.state.stores.iter_mut();
+        let expired_writes = stores.map(|store| store.take_expired_writes()).sum();
+        Counts { expired_writes, ..mem::take(&mut self.env.counts) }
     }
 
     /// Empties the record caches and ends the epoch; the next begins at once. The stores must be
@@ -317,12 +354,9 @@ impl Task {
         self.env.commit_requested = false;
         let mut changelogs = Vec::new();
         for store in &mut self.env.state.stores {
-            let mut records = Batch::default();
-            store.seal(|record| records.push(record, ()));
-            if let Some(changelog) = store.spec().changelog.as_ref().filter(|_| !records.is_empty())
-            {
-                changelogs.push((changelog.clone(), records));
-            }
+            let logged = store.seal();
+            let changelog = store.spec().changelog().filter(|_| !logged.is_empty());
+            changelogs.extend(changelog.map(|changelog| (changelog.clone(), logged)));
         }
         let positions =
             self.env.partitions.iter().cloned().zip(self.inputs.iter().map(Input::position));
@@ -340,8 +374,8 @@ impl Task {
     }
 
     pub(crate) fn access<'a>(&'a mut self, store: Id, stamp: &'a Stamp) -> Option<Access<'a>> {
-        let index = self.graph.stores.iter().position(|plan| plan.id == store)?;
-        Some(Access::new(&self.graph.stores[index], index, &mut self.env, stamp))
+        let place = self.graph.store_place(store)?;
+        Some(Access::new(self.graph.store(place), place, &mut self.env, stamp))
     }
 
     /// Closes the processors, and gives back the stores without their uncommitted writes.

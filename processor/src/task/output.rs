@@ -73,8 +73,7 @@ impl Output {
 
 /// Refuses a record that the producer would refuse, while its place is still known.
 #[inline]
-pub(crate) fn check_size(record: &RawRecord<'_>, topic: &str, limit: usize) -> anyhow::Result<()> {
-    let size = record.wire_size();
+pub(crate) fn check_size(size: usize, topic: &str, limit: usize) -> anyhow::Result<()> {
     ensure!(
         size <= limit,
         "a record of {size} bytes is too large for the topic {topic:?}: the limit is {limit} \

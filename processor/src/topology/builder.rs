@@ -1,6 +1,7 @@
 use std::marker::PhantomData;
 
-use millbeck_core::{Codec, Error, ErrorKind, Record, Serde, check_name};
+use millbeck_core::serdes::{Bytes, Nullable};
+use millbeck_core::{Codec, Error, ErrorKind, Record, Serde, Timestamp, check_name};
 use regex::Regex;
 
 use super::compile::{Draft, compile};
@@ -11,7 +12,7 @@ use super::{
     SourcePlan, Subscription, TimestampExtractor, Topology,
 };
 use crate::processor::{Processor, ProcessorStep};
-use crate::store::{Store, StoreBuilder, StoreKind, StorePlan};
+use crate::store::{Backing, Feeder, ReadOnly, Store, StoreBuilder, StoreKind, StorePlan};
 
 /// Puts a [`Topology`] together. Types rule out mismatched edges and cycles, and
 /// [`build`](Self::build) reports every other mistake.
@@ -31,6 +32,41 @@ impl TopologyBuilder {
         let store = store.finish();
         self.check_name("store name", store.name());
         self.stores.push(store.plan().clone());
+        store
+    }
+
+    /// Registers a store that holds all partitions of `topic` on every instance. It is loaded before
+    /// any task starts, and then follows the topic at its own pace, in no order with the tasks' input.
+    ///
+    /// The topic's committed records are taken as those of the store's changelog, and are decoded
+    /// only when they are read. Any processor may attach the store, whatever its task.
+    pub fn global_store<S>(&mut self, topic: &str, store: StoreBuilder<S>) -> Store<ReadOnly<S>> {
+        self.check_name("topic name", topic);
+        self.store(store.read_only(Backing::Global(topic.into())))
+    }
+
+    /// Registers a store that each task fills from its own partition of `topic`, in timestamp order
+    /// with its other input. It is restored from that topic, which should be compacted, and has no
+    /// changelog.
+    ///
+    /// The topic's records are taken as those of the store's changelog, and are decoded only when
+    /// they are read. It must have as many partitions as the input of the processors that attach it.
+    pub fn read_only_store<S>(
+        &mut self,
+        topic: &str,
+        store: StoreBuilder<S>,
+    ) -> Store<ReadOnly<S>> {
+        let store = self.store(store.read_only(Backing::Source(topic.into())));
+        // A restore takes every record, so no record may be passed over here either.
+        let timestamps =
+            TimestampExtractor::new(|record, _| Ok(Some(record.timestamp.max(Timestamp::EPOCH))));
+        let source =
+            Source::topic(topic).offset_reset(OffsetReset::Earliest).timestamps(timestamps);
+        let records = self.source(source, Nullable(Bytes), Nullable(Bytes));
+        let feeder = Role::Processor(Some(Box::new(|_| Box::new(Feeder))));
+        self.add(None, format!("{}-feeder", store.name()), feeder, records.outlets);
+        let (node, plan) = (self.nodes.last_mut().expect("just added"), store.plan());
+        node.stores.push((plan.id, plan.name.clone()));
         store
     }
 

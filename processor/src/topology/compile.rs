@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::node::Outlet;
-use super::{Id, MAIN_PORT, NodePlan, Port, Role, SubTopology, Subscription, Topology};
-use crate::store::StorePlan;
+use super::{Id, MAIN_PORT, NodePlan, Port, Role, StorePlace, SubTopology, Subscription, Topology};
+use crate::store::{Backing, StorePlan};
 
 /// A node as the builder holds it. Parents come before their children.
 pub(crate) struct Draft {
@@ -31,8 +31,11 @@ pub(crate) fn compile(
     if !mistakes.is_empty() {
         return Err(mistakes);
     }
-    let groups = group(nodes).into_iter();
-    Ok(Topology { sub_topologies: groups.map(|nodes| Arc::new(link(nodes, &stores))).collect() })
+    let (globals, stores): (Vec<_>, Vec<_>) = stores.into_iter().partition(StorePlan::is_global);
+    let globals: Arc<[StorePlan]> = globals.into();
+    let groups = group(nodes, &globals).into_iter();
+    let sub_topologies = groups.map(|nodes| Arc::new(link(nodes, &stores, &globals))).collect();
+    Ok(Topology { sub_topologies, globals })
 }
 
 /// The user's names must be unique. Ours give way to theirs, and to each other.
@@ -121,13 +124,16 @@ fn check_sources(nodes: &[Draft], mistakes: &mut Vec<String>) {
 }
 
 fn check_stores(nodes: &[Draft], stores: &[StorePlan], mistakes: &mut Vec<String>) {
-    let mut names = HashSet::new();
-    for StorePlan { id, name, always_null, .. } in stores {
-        if *always_null {
-            mistakes.push(format!("the store {name:?} could hold nothing, as a serde writes only nulls: use `Unit`, not `Ignore`"));
-        }
+    let (mut names, mut global_topics) = (HashSet::new(), HashSet::new());
+    for store @ StorePlan { id, name, .. } in stores {
+        mistakes.extend(store.mistake().map(|mistake| format!("the store {name:?} {mistake}")));
         if !names.insert(name) {
             mistakes.push(format!("two stores are named {name:?}"));
+        }
+        if let Backing::Global(topic) = &store.backing
+            && !global_topics.insert(topic)
+        {
+            mistakes.push(format!("two global stores hold the topic {topic:?}: share one"));
         }
         if !nodes.iter().flat_map(|node| &node.stores).any(|(attached, _)| attached == id) {
             mistakes.push(format!("the store {name:?} is not attached to any processor"));
@@ -143,9 +149,9 @@ fn check_stores(nodes: &[Draft], stores: &[StorePlan], mistakes: &mut Vec<String
     }
 }
 
-/// Nodes that share an edge or a store end up together. As in Java, the groups are in the order of
-/// their first nodes.
-fn group(nodes: Vec<Draft>) -> Vec<Vec<Draft>> {
+/// Nodes that share an edge, or a store that is not global, end up together. As in Java, the groups
+/// are in the order of their first nodes.
+fn group(nodes: Vec<Draft>, globals: &[StorePlan]) -> Vec<Vec<Draft>> {
     // Each node points to an earlier one of its group, or to itself if it is the first.
     let mut earlier: Vec<usize> = (0..nodes.len()).collect();
     let first = |earlier: &[usize], mut node: usize| {
@@ -157,7 +163,9 @@ fn group(nodes: Vec<Draft>) -> Vec<Vec<Draft>> {
     let mut first_mention: HashMap<Id, usize> = HashMap::new();
     for (index, node) in nodes.iter().enumerate() {
         let parents = node.parents.iter().map(|parent| parent.node);
-        for id in parents.chain(node.stores.iter().map(|(id, _)| *id)).chain([node.id]) {
+        let stores = node.stores.iter().map(|(id, _)| *id);
+        let stores = stores.filter(|id| globals.iter().all(|global| global.id != *id));
+        for id in parents.chain(stores).chain([node.id]) {
             let other = *first_mention.entry(id).or_insert(index);
             let (a, b) = (first(&earlier, index), first(&earlier, other));
             earlier[a.max(b)] = a.min(b);
@@ -172,7 +180,7 @@ fn group(nodes: Vec<Draft>) -> Vec<Vec<Draft>> {
 }
 
 /// Turns one group's references into places, and edges to parents into edges to children.
-fn link(drafts: Vec<Draft>, stores: &[StorePlan]) -> SubTopology {
+fn link(drafts: Vec<Draft>, stores: &[StorePlan], globals: &Arc<[StorePlan]>) -> SubTopology {
     let attached: HashSet<Id> =
         drafts.iter().flat_map(|node| &node.stores).map(|(id, _)| *id).collect();
     let stores: Vec<StorePlan> =
@@ -180,7 +188,7 @@ fn link(drafts: Vec<Draft>, stores: &[StorePlan]) -> SubTopology {
     let places: HashMap<Id, usize> = drafts.iter().map(|node| node.id).zip(0..).collect();
     let mut store_sources = vec![BTreeSet::new(); stores.len()];
     let mut sources_of_nodes: Vec<BTreeSet<usize>> = Vec::new();
-    let mut sub = SubTopology { stores, ..SubTopology::default() };
+    let mut sub = SubTopology { stores, globals: globals.clone(), ..SubTopology::default() };
 
     for (index, Draft { id, name, mut role, parents, ports, stores, .. }) in
         drafts.into_iter().enumerate()
@@ -202,18 +210,17 @@ fn link(drafts: Vec<Draft>, stores: &[StorePlan]) -> SubTopology {
             port.children.push(index);
             port.cloner = port.cloner.take().or(parent.cloner);
         }
-        let all = sub.stores.iter().map(|store| store.id).zip(0..);
-        let stores: Vec<(Id, usize)> =
-            all.filter(|(id, _)| stores.iter().any(|(own, _)| own == id)).collect();
-        stores.iter().for_each(|&(_, store)| store_sources[store].extend(&sources));
+        let mut placed: Vec<(Id, StorePlace)> = Vec::new();
+        for (id, _) in stores {
+            let place =
+                sub.store_place(id).filter(|_| placed.iter().all(|(other, _)| *other != id));
+            placed.extend(place.map(|place| (id, place)));
+        }
+        let ports = (0..ports).map(|_| Port::default()).collect();
+        let node = NodePlan { id, name, role, ports, stores: placed };
+        node.own_stores().for_each(|store| store_sources[store].extend(&sources));
         sources_of_nodes.push(sources);
-        sub.nodes.push(NodePlan {
-            id,
-            name,
-            role,
-            ports: (0..ports).map(|_| Port::default()).collect(),
-            stores,
-        });
+        sub.nodes.push(node);
     }
     sub.store_sources = store_sources.into_iter().map(Vec::from_iter).collect();
     sub

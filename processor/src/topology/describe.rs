@@ -26,6 +26,10 @@ impl Topology {
             }
             text.push('\n');
         }
+        for store in self.global_stores() {
+            let topic = store.followed_topic().unwrap_or_default();
+            text += &format!("  Global store: {} (topic: {topic})\n", store.name);
+        }
         text
     }
 }
@@ -43,7 +47,7 @@ fn heading(sub: &SubTopology, node: &NodePlan) -> String {
         }
         Role::Processor(_) => {
             let stores: Vec<&str> =
-                node.stores.iter().map(|&(_, store)| &*sub.stores[store].name).collect();
+                node.stores.iter().map(|&(_, store)| &*sub.store(store).name).collect();
             format!("Processor: {name} (stores: [{}])", stores.join(", "))
         }
         Role::Sink(Destination::Topic(topic), _) => format!("Sink: {name} (topic: {topic})"),

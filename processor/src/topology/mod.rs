@@ -23,6 +23,7 @@ use crate::task::flow::Step;
 #[derive(Clone)]
 pub struct Topology {
     sub_topologies: Arc<[Arc<SubTopology>]>,
+    globals: Arc<[StorePlan]>,
 }
 
 impl Topology {
@@ -34,6 +35,17 @@ impl Topology {
     #[doc(hidden)]
     pub fn sub_topologies(&self) -> &[Arc<SubTopology>] {
         &self.sub_topologies
+    }
+
+    #[doc(hidden)]
+    pub fn global_stores(&self) -> &[StorePlan] {
+        &self.globals
+    }
+
+    /// The global stores too.
+    #[doc(hidden)]
+    pub fn all_stores(&self) -> impl Iterator<Item = &StorePlan> {
+        self.sub_topologies.iter().flat_map(|sub| &sub.stores).chain(&*self.globals)
     }
 }
 
@@ -67,6 +79,31 @@ pub struct SubTopology {
     pub store_sources: Vec<Vec<usize>>,
     /// Parents come before their children.
     pub(crate) nodes: Vec<NodePlan>,
+    /// All of the topology's.
+    pub(crate) globals: Arc<[StorePlan]>,
+}
+
+/// A store's place among those of a task, or among the global ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StorePlace {
+    Own(usize),
+    Global(usize),
+}
+
+impl SubTopology {
+    pub(crate) fn store_place(&self, store: Id) -> Option<StorePlace> {
+        let find = |plans: &[StorePlan]| plans.iter().position(|plan| plan.id == store);
+        let own = find(&self.stores).map(StorePlace::Own);
+        own.or_else(|| find(&self.globals).map(StorePlace::Global))
+    }
+
+    #[inline]
+    pub(crate) fn store(&self, place: StorePlace) -> &StorePlan {
+        match place {
+            StorePlace::Own(index) => &self.stores[index],
+            StorePlace::Global(index) => &self.globals[index],
+        }
+    }
 }
 
 /// Where a sink writes.
@@ -102,14 +139,22 @@ pub(crate) struct NodePlan {
     pub role: Role,
     /// The main output, then the branches.
     pub ports: Vec<Port>,
-    /// Each attached store, and its place in the sub-topology's.
-    pub stores: Vec<(Id, usize)>,
+    /// The attached stores.
+    pub stores: Vec<(Id, StorePlace)>,
 }
 
 impl NodePlan {
     #[inline]
-    pub fn store_index(&self, store: Id) -> Option<usize> {
-        self.stores.iter().find(|(id, _)| *id == store).map(|&(_, index)| index)
+    pub fn store_place(&self, store: Id) -> Option<StorePlace> {
+        self.stores.iter().find(|(id, _)| *id == store).map(|&(_, place)| place)
+    }
+
+    /// The places in the task's state of the attached stores that are not global.
+    pub fn own_stores(&self) -> impl Iterator<Item = usize> {
+        self.stores.iter().filter_map(|&(_, place)| match place {
+            StorePlace::Own(index) => Some(index),
+            StorePlace::Global(_) => None,
+        })
     }
 
     pub fn children(&self) -> impl Iterator<Item = usize> {

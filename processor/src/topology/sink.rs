@@ -156,7 +156,7 @@ impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
         let env = &mut *flow.env;
         let mut raw = self.codec.encode(&record, env.buffers.get_mut())?;
         raw.escape_timestamp(self.internal);
-        check_size(&raw, &self.topic, env.settings.max_record_bytes)?;
+        check_size(raw.wire_size(), &self.topic, env.settings.max_record_bytes)?;
         let route = match failure {
             Some((partitioner, failure)) => custom_route(partitioner, record, failure),
             None => Route::Hash(raw.key.map(hash_key)),

@@ -1,5 +1,6 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::{Error, ErrorKind, check_name};
@@ -11,6 +12,7 @@ use super::keys::{self, PREFIXES, RAW_PREFIX, Rule, TOPIC_PREFIX};
 use super::values::{INT, Mistakes, Properties};
 use super::{Client, Config, Guarantee, MemoryBudget, clients, file};
 use crate::cluster::memory::MemoryCluster;
+use crate::progress::{RestoreListener, RestoreProgress};
 
 const GUARANTEES: [(&str, Guarantee); 2] =
     [("at_least_once", Guarantee::AtLeastOnce), ("exactly_once_v2", Guarantee::ExactlyOnce)];
@@ -35,6 +37,7 @@ pub struct ConfigBuilder {
     state_dir: Option<PathBuf>,
     memory: Option<MemoryCluster>,
     error_policy: ErrorPolicy,
+    restore_listener: Option<RestoreListener>,
 }
 
 impl ConfigBuilder {
@@ -143,6 +146,15 @@ impl ConfigBuilder {
         Self { error_policy, ..self }
     }
 
+    /// Has `listener` told when each store's restore begins and ends, and about twice a second in
+    /// between. It runs on a tokio worker, so it should not block.
+    pub fn restore_listener(
+        self,
+        listener: impl Fn(&RestoreProgress) + Send + Sync + 'static,
+    ) -> Self {
+        Self { restore_listener: Some(Arc::new(listener)), ..self }
+    }
+
     /// Checks the settings. The error lists every mistake, and for an unknown key the nearest real one.
     pub fn build(self) -> Result<Config, Error> {
         let mut mistakes = Mistakes::default();
@@ -217,6 +229,14 @@ impl ConfigBuilder {
                 MemoryBudget::LEAST.0 as i64..=i64::MAX,
                 MemoryBudget::DEFAULT.0,
             )),
+            verify_state: read
+                .choice(all, "state.verify.on.open", &[("true", true), ("false", false)])
+                .unwrap_or(true),
+            restore_listener: self.restore_listener,
+            window_changelog_margin: Duration::from_millis(
+                read.number(all, "windowstore.changelog.additional.retention.ms", 0..=i64::MAX)
+                    .map_or(86_400_000, i64::unsigned_abs),
+            ),
             uncommitted_max_bytes: read.size(
                 all,
                 "statestore.uncommitted.max.bytes",

@@ -40,7 +40,8 @@ const KEYS: &[(Scope, Rule, &str)] = &[
         "application.id processing.guarantee commit.interval.ms state.dir replication.factor max.task.idle.ms \
          statestore.cache.max.bytes cache.max.bytes.buffering statestore.uncommitted.max.bytes \
          repartition.purge.interval.ms checkpoint.interval.ms checkpoint.max.replay.records \
-         memory.budget.bytes topics.check.interval.ms start.timeout.ms close.timeout.ms",
+         memory.budget.bytes topics.check.interval.ms start.timeout.ms close.timeout.ms \
+         state.verify.on.open windowstore.changelog.additional.retention.ms",
     ),
     (
         Application,
@@ -67,7 +68,7 @@ const KEYS: &[(Scope, Rule, &str)] = &[
         Refused("remove it"),
         "application.server acceptable.recovery.lag max.warmup.replicas probing.rebalance.interval.ms \
          state.cleanup.delay.ms upgrade.from dsl.store.format dsl.store.suppliers.class default.dsl.store \
-         windowstore.changelog.additional.retention.ms task.assignor.class processor.wrapper.class",
+         task.assignor.class processor.wrapper.class",
     ),
     (
         AnyClient,

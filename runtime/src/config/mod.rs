@@ -20,6 +20,7 @@ pub(crate) use self::budget::MemoryBudget;
 pub use self::builder::ConfigBuilder;
 pub(crate) use self::clients::Client;
 use crate::cluster::memory::MemoryCluster;
+use crate::progress::RestoreListener;
 
 /// What a crash can do to results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,6 +48,9 @@ pub struct Config {
     pub(crate) topic_config: BTreeMap<String, String>,
     pub(crate) group_instance_id: Option<String>,
     pub(crate) budget: MemoryBudget,
+    pub(crate) verify_state: bool,
+    pub(crate) restore_listener: Option<RestoreListener>,
+    pub(crate) window_changelog_margin: Duration,
     pub(crate) uncommitted_max_bytes: usize,
     pub(crate) max_replay_records: usize,
     pub(crate) commit_interval: Duration,

@@ -1,0 +1,208 @@
+//! What every typed face does: encode, call the byte store, and decode.
+
+use std::any::Any;
+use std::cell::{OnceCell, RefCell};
+use std::ops::{Bound, RangeBounds};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use millbeck_core::{Codec, Error};
+use millbeck_stores::{ByteStore, KeyRange, Layout, Now, Stamp, TaskState};
+
+use super::{NOT_ATTACHED, StorePlan};
+use crate::task::flow::Env;
+use crate::task::output::check_size;
+use crate::topology::StorePlace;
+
+/// The largest key and value together in a store with no changelog.
+const MAX_UNLOGGED_BYTES: usize = 1 << 30;
+
+/// An instance's global stores, which all its tasks read. The lock is never held across a processor's code.
+#[derive(Clone, Default)]
+pub struct GlobalState(Arc<RwLock<TaskState>>);
+
+impl GlobalState {
+    /// Shares the stores.
+    pub fn new(state: TaskState) -> Self {
+        Self(Arc::new(RwLock::new(state)))
+    }
+
+    /// The stores, to read.
+    pub fn read(&self) -> RwLockReadGuard<'_, TaskState> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The stores, to keep current.
+    pub fn write(&self) -> RwLockWriteGuard<'_, TaskState> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// It holds no guard: a view with a destructor would borrow its context to the end of its scope.
+pub(super) enum Held<'a> {
+    Own(&'a mut ByteStore),
+    Global(&'a GlobalState, usize),
+}
+
+/// What a typed face borrows from its task.
+pub struct Access<'a> {
+    pub(super) held: Held<'a>,
+    pub(super) plan: &'a StorePlan,
+    pub(super) now: Now,
+    stamp: &'a Stamp,
+    buffers: &'a RefCell<[Vec<u8>; 2]>,
+    storage_fault: &'a OnceCell<Error>,
+    max_record_bytes: usize,
+}
+
+impl<'a> Access<'a> {
+    #[inline]
+    pub(crate) fn new(
+        plan: &'a StorePlan,
+        place: StorePlace,
+        env: &'a mut Env,
+        stamp: &'a Stamp,
+    ) -> Self {
+        Self {
+            now: env.clocks(),
+            held: match place {
+                StorePlace::Own(index) => Held::Own(&mut env.state.stores[index]),
+                StorePlace::Global(index) => Held::Global(&env.globals, index),
+            },
+            plan,
+            stamp,
+            buffers: &env.buffers,
+            storage_fault: &env.storage_fault,
+            max_record_bytes: env.settings.max_record_bytes,
+        }
+    }
+
+    #[inline]
+    pub(super) fn read<T>(&self, read: impl FnOnce(&ByteStore) -> Result<T, Error>) -> Result<T> {
+        let outcome = match &self.held {
+            Held::Own(store) => read(store),
+            Held::Global(globals, index) => read(&globals.read().stores[*index]),
+        };
+        outcome.map_err(|error| self.fault(error))
+    }
+
+    /// Fails the task for good, whatever the processor does with the error.
+    #[cold]
+    pub(super) fn fault(&self, error: Error) -> anyhow::Error {
+        self.storage_fault.get_or_init(|| error).clone().into()
+    }
+
+    pub(super) fn undecodable(&self) -> String {
+        format!("what the store {:?} holds does not decode with its serdes", self.plan.name)
+    }
+
+    pub(super) fn codec(&self) -> &'a dyn Any {
+        &*self.plan.codec
+    }
+}
+
+/// An encoded write, and what the byte store needs to make it.
+pub(super) struct Write<'a> {
+    pub store: &'a mut ByteStore,
+    pub key: &'a [u8],
+    pub value: Option<&'a [u8]>,
+    pub stamp: &'a Stamp,
+    pub now: Now,
+}
+
+/// An open store with its serdes, unless the handle belongs to another node.
+pub(super) struct Typed<'a, K, V>(Option<(&'a Codec<K, V>, Access<'a>)>);
+
+impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
+    #[inline]
+    pub fn new(access: Option<Access<'a>>) -> Self {
+        Self(access.and_then(|access| Some((access.codec().downcast_ref()?, access))))
+    }
+
+    #[inline]
+    fn parts(&self) -> Result<(&Codec<K, V>, &Access<'a>)> {
+        self.0.as_ref().map(|(codec, access)| (*codec, access)).context(NOT_ATTACHED)
+    }
+
+    pub fn access(&self) -> Result<&Access<'a>> {
+        Ok(self.parts()?.1)
+    }
+
+    #[inline]
+    pub fn layout(&self) -> Result<&Layout> {
+        Ok(&self.parts()?.1.plan.layout)
+    }
+
+    /// Runs `find` with the encoded key and the function that decodes a value.
+    #[inline]
+    pub fn read<T>(
+        &self,
+        key: &K,
+        find: impl FnOnce(
+            &ByteStore,
+            &[u8],
+            Now,
+            &dyn Fn(&[u8]) -> Result<V>,
+        ) -> Result<Option<Result<T>>, Error>,
+    ) -> Result<Option<T>> {
+        let (codec, access) = self.parts()?;
+        let [buffer, _] = &mut *access.buffers.borrow_mut();
+        let key = encode_key(codec, key, buffer)?;
+        let decode = |bytes: &[u8]| codec.value.deserialize(bytes);
+        let found = access.read(|store| find(store, key, access.now, &decode))?;
+        found.transpose().with_context(|| access.undecodable())
+    }
+
+    /// Encodes a write and, unless it is too large, has `apply` make it.
+    #[inline]
+    pub fn write<T>(
+        &mut self,
+        key: &K,
+        value: Option<&V>,
+        apply: impl FnOnce(Write<'_>) -> Result<T, Error>,
+    ) -> Result<T> {
+        let (codec, access) = self.0.as_mut().context(NOT_ATTACHED)?;
+        let Held::Own(store) = &mut access.held else { bail!("a global store is read-only") };
+        let [key_buffer, value_buffer] = &mut *access.buffers.borrow_mut();
+        let key = encode_key(codec, key, key_buffer)?;
+        let value =
+            value.map(|value| codec.encode_value(value, value_buffer)).transpose()?.flatten();
+        let size = Layout::logged_size(key, value);
+        match store.spec().changelog() {
+            Some(changelog) => check_size(size, &changelog.topic, access.max_record_bytes)?,
+            None => ensure!(
+                size <= MAX_UNLOGGED_BYTES,
+                "{size} bytes are too many for one row of a store: the limit is {MAX_UNLOGGED_BYTES}"
+            ),
+        }
+        let outcome = apply(Write { store, key, value, stamp: access.stamp, now: access.now });
+        outcome.map_err(|error| access.fault(error))
+    }
+
+    pub fn key(&self, key: &K) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        encode_key(self.parts()?.0, key, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn keys(&self, range: impl RangeBounds<K>) -> Result<KeyRange> {
+        let encode = |bound: Bound<&K>| -> Result<Bound<Vec<u8>>> {
+            Ok(match bound {
+                Bound::Included(key) => Bound::Included(self.key(key)?),
+                Bound::Excluded(key) => Bound::Excluded(self.key(key)?),
+                Bound::Unbounded => Bound::Unbounded,
+            })
+        };
+        let (start, end) = (encode(range.start_bound())?, encode(range.end_bound())?);
+        Ok(KeyRange::between(start.as_ref().map(Vec::as_slice), end.as_ref().map(Vec::as_slice)))
+    }
+}
+
+#[inline]
+fn encode_key<'a, K: Send + 'static, V: Send + 'static>(
+    codec: &Codec<K, V>,
+    key: &K,
+    buffer: &'a mut Vec<u8>,
+) -> Result<&'a [u8]> {
+    codec.encode_key(key, buffer)?.context("a store's key cannot be null")
+}

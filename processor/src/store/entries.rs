@@ -1,0 +1,131 @@
+//! Typed scans: the iterator that borrows a store, and the cursor that does not.
+
+use std::any::Any;
+
+use anyhow::{Context as _, Result};
+use millbeck_core::{Codec, Error};
+use millbeck_stores::{Blob, Layout, Scan, Selection, View};
+
+use super::access::{Held, Typed};
+use super::{Access, NOT_ATTACHED, RowKind};
+use crate::{Context, Processor};
+
+/// Decodes a row, given the store's serdes.
+pub(super) type Decode<K, V> = fn(&dyn Any, &Layout, &[u8], &[u8]) -> Result<(K, V)>;
+
+pub(super) fn decode_row<S: RowKind>(
+    codec: &dyn Any,
+    layout: &Layout,
+    key: &[u8],
+    value: &[u8],
+) -> Result<(S::RowKey, S::Value)> {
+    let codec: &Codec<S::Key, S::Value> = codec.downcast_ref().context(NOT_ATTACHED)?;
+    Ok((S::row_key(&*codec.key, layout, key)?, codec.value.deserialize(value)?))
+}
+
+/// The rows of a scan, from either end.
+#[must_use = "a scan does nothing until it is iterated"]
+pub struct Entries<'a, K, V>(Result<Started<'a, K, V>, Option<anyhow::Error>>);
+
+struct Started<'a, K, V> {
+    access: &'a Access<'a>,
+    rows: Rows<'a>,
+    decode: Decode<K, V>,
+}
+
+enum Rows<'a> {
+    Borrowed(Scan<'a>),
+    /// A global store changes between steps, so each seeks afresh.
+    Sought(Selection),
+}
+
+impl<K: Send + 'static, V: Send + 'static> Typed<'_, K, V> {
+    pub fn scan<R>(&self, rows: Result<Selection>, decode: Decode<R, V>) -> Entries<'_, R, V> {
+        let started = self.access().and_then(|access| {
+            let rows = match &access.held {
+                Held::Own(store) => Rows::Borrowed(store.scan(View::Latest, rows?, access.now)),
+                Held::Global(..) => Rows::Sought(rows?),
+            };
+            Ok(Started { access, rows, decode })
+        });
+        Entries(started.map_err(Some))
+    }
+}
+
+fn pull(scan: &mut Scan<'_>, backwards: bool) -> Result<Option<(Blob, Blob)>, Error> {
+    if backwards { scan.next_back() } else { scan.next() }.transpose()
+}
+
+fn seek(
+    access: &Access<'_>,
+    rest: &mut Selection,
+    backwards: bool,
+) -> Result<Option<(Blob, Blob)>> {
+    let row = access
+        .read(|store| pull(&mut store.scan(View::Latest, rest.clone(), access.now), backwards))?;
+    row.iter().for_each(|(key, _)| rest.pass(key, backwards));
+    Ok(row)
+}
+
+fn decoded<K, V>(
+    access: &Access<'_>,
+    decode: Decode<K, V>,
+    row: Option<(Blob, Blob)>,
+) -> Result<Option<(K, V)>> {
+    let decoded = row.map(|(key, value)| decode(access.codec(), &access.plan.layout, &key, &value));
+    decoded.transpose().with_context(|| access.undecodable())
+}
+
+impl<K, V> Entries<'_, K, V> {
+    fn step(&mut self, backwards: bool) -> Result<Option<(K, V)>> {
+        let Started { access, rows, decode } = match &mut self.0 {
+            Ok(started) => started,
+            Err(error) => return error.take().map_or(Ok(None), Err),
+        };
+        let row = match rows {
+            Rows::Borrowed(scan) => pull(scan, backwards).map_err(|error| access.fault(error)),
+            Rows::Sought(rest) => seek(access, rest, backwards),
+        };
+        match row {
+            Ok(row) => decoded(access, *decode, row),
+            // A store that cannot be read ends the scan. A row that does not decode can be passed.
+            Err(error) => {
+                self.0 = Err(None);
+                Err(error)
+            }
+        }
+    }
+}
+
+impl<K, V> Iterator for Entries<'_, K, V> {
+    type Item = Result<(K, V)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.step(false).transpose()
+    }
+}
+
+impl<K, V> DoubleEndedIterator for Entries<'_, K, V> {
+    fn next_back(&mut self) -> Option<Self::Item> {
+        self.step(true).transpose()
+    }
+}
+
+/// A place in a store. It borrows nothing, so the loop around it can write and forward, and a
+/// processor can keep it from one call to the next. Each step costs a seek, and sees the writes made
+/// ahead of it.
+pub struct Cursor<S> {
+    pub(super) store: S,
+    pub(super) rest: Selection,
+}
+
+impl<S: RowKind> Cursor<S> {
+    /// The next row.
+    pub fn next<P: Processor>(
+        &mut self,
+        ctx: &mut Context<'_, P>,
+    ) -> Result<Option<(S::RowKey, S::Value)>> {
+        let access = ctx.access(self.store.id()).context(NOT_ATTACHED)?;
+        decoded(&access, decode_row::<S>, seek(&access, &mut self.rest, false)?)
+    }
+}

@@ -1,0 +1,60 @@
+//! Stores that a topic fills, and that processors only read.
+
+use std::ops::Deref;
+
+use millbeck_core::{RawRecord, Record};
+
+use super::{Access, StoreKind};
+use crate::task::flow::{Flow, Halted, Parcel, Step};
+use crate::topology::Id;
+
+/// A processor's handle to a global store, or to one that is fed by its own topic, of the kind `S`.
+#[derive(Clone, Copy, Debug)]
+pub struct ReadOnly<S>(S);
+
+impl<S: StoreKind> StoreKind for ReadOnly<S> {
+    type View<'a> = ReadOnlyStore<S::View<'a>>;
+
+    fn handle(id: Id) -> Self {
+        Self(S::handle(id))
+    }
+
+    fn id(self) -> Id {
+        self.0.id()
+    }
+
+    #[inline]
+    fn view(access: Option<Access<'_>>) -> Self::View<'_> {
+        ReadOnlyStore(S::view(access))
+    }
+}
+
+/// An open store with the reads of `T`. A write does not compile.
+pub struct ReadOnlyStore<T>(T);
+
+impl<T> Deref for ReadOnlyStore<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// The node that copies a topic's records into its one store. It decodes nothing, so that it and a
+/// restore cannot disagree about a record.
+pub(crate) struct Feeder;
+
+impl Step for Feeder {
+    fn accept(&mut self, flow: &mut Flow<'_>, parcel: Parcel<'_>) -> Result<(), Halted> {
+        let record: Record<Option<Vec<u8>>, Option<Vec<u8>>> = parcel.open();
+        let (key, value) = (record.key.as_deref(), record.value.as_deref());
+        let raw = RawRecord { key, value, timestamp: record.timestamp, ..RawRecord::default() };
+        let stamp = flow.stamp(record.timestamp);
+        for index in flow.plan().own_stores() {
+            let put = flow.env.state.stores[index].put_record(&raw, &stamp);
+            put.map_err(|error| flow.fail(error))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+use std::ops::RangeBounds;
+
+use anyhow::{Result, ensure};
+use millbeck_core::{Serde, Timestamp};
+use millbeck_stores::{KeyRange, Layout, Selection, Slot, View};
+
+use super::access::Typed;
+use super::entries::decode_row;
+use super::window::inclusive;
+use super::{Cursor, Entries, RowKind, Windowed, handle};
+
+handle! {
+    /// A processor's handle to a session store, which [`Context::store`](crate::Context::store) opens.
+    Sessions opens SessionStore
+}
+
+impl<K: Send + 'static, V: Send + 'static> RowKind for Sessions<K, V> {
+    type Key = K;
+    type RowKey = Windowed<K>;
+    type Value = V;
+
+    fn row_key(serde: &dyn Serde<Item = K>, layout: &Layout, bytes: &[u8]) -> Result<Windowed<K>> {
+        let (end, start) = layout.times(bytes);
+        let key = serde.deserialize(&Layout::user_key(bytes))?;
+        Ok(Windowed { key, start: Timestamp::from_millis(start), end })
+    }
+}
+
+impl<K, V> Sessions<K, V> {
+    /// A cursor over every key's sessions that end within `ends`.
+    pub fn cursor(self, ends: impl RangeBounds<Timestamp>) -> Cursor<Self> {
+        Cursor { store: self, rest: Selection::of_keys(&KeyRange::default(), inclusive(ends)) }
+    }
+}
+
+fn slot(key: &[u8], start: Timestamp, end: Timestamp) -> Slot<'_> {
+    Slot { key, time: end, tie: start.as_millis() }
+}
+
+/// One task's part of a session store: a value for each key, start and end. The store merges nothing.
+///
+/// A session is retained while its end is less than the retention behind the latest end that was
+/// written for any key. After that no read gives it, and a write to it is dropped and counted.
+///
+/// Scans go by encoded key, then by end and then by start, and run backwards with `.rev()`.
+pub struct SessionStore<'a, K, V>(Typed<'a, K, V>);
+
+impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
+    /// The value of the session with exactly this start and end, by one point lookup.
+    pub fn fetch(&self, key: &K, start: Timestamp, end: Timestamp) -> Result<Option<V>> {
+        self.0.read(key, |store, key, _, decode| {
+            store.get_slot(View::Latest, slot(key, start, end), decode)
+        })
+    }
+
+    /// Sets a session's value. A value that encodes as null removes the session.
+    ///
+    /// Fails, and changes nothing, if the session ends before it starts, the key is null, or the
+    /// pair is too large for the changelog.
+    pub fn put(&mut self, key: &K, start: Timestamp, end: Timestamp, value: &V) -> Result<()> {
+        self.write(key, start, end, Some(value))
+    }
+
+    /// Removes a session, if it is there.
+    pub fn remove(&mut self, key: &K, start: Timestamp, end: Timestamp) -> Result<()> {
+        self.write(key, start, end, None)
+    }
+
+    fn write(
+        &mut self,
+        key: &K,
+        start: Timestamp,
+        end: Timestamp,
+        value: Option<&V>,
+    ) -> Result<()> {
+        ensure!(start <= end, "a session cannot start at {start} and end at {end}");
+        self.0
+            .write(key, value, |it| it.store.put_slot(slot(it.key, start, end), it.value, it.stamp))
+    }
+
+    /// The key's sessions that end no earlier than `earliest_end` and start no later than
+    /// `latest_start`: those that overlap the time from the one to the other.
+    pub fn find(
+        &self,
+        key: &K,
+        earliest_end: Timestamp,
+        latest_start: Timestamp,
+    ) -> Entries<'_, Windowed<K>, V> {
+        let rows = self.0.key(key).map(|key| Selection::of_key(&key, inclusive(earliest_end..)));
+        self.scan(rows, latest_start)
+    }
+
+    /// As [`find`](Self::find), for a range of keys. `..` stands for all keys.
+    pub fn find_keys(
+        &self,
+        keys: impl RangeBounds<K>,
+        earliest_end: Timestamp,
+        latest_start: Timestamp,
+    ) -> Entries<'_, Windowed<K>, V> {
+        let ends = inclusive(earliest_end..);
+        self.scan(self.0.keys(keys).map(|keys| Selection::of_keys(&keys, ends)), latest_start)
+    }
+
+    /// Every session that is retained.
+    pub fn iter(&self) -> Entries<'_, Windowed<K>, V> {
+        self.scan(Ok(Selection::plain(KeyRange::default())), Timestamp::MAX)
+    }
+
+    fn scan(
+        &self,
+        rows: Result<Selection>,
+        latest_start: Timestamp,
+    ) -> Entries<'_, Windowed<K>, V> {
+        let rows = rows.map(|rows| rows.up_to_tie(latest_start.as_millis()));
+        self.0.scan(rows, decode_row::<Sessions<K, V>>)
+    }
+}

@@ -1,0 +1,68 @@
+use anyhow::{Result, ensure};
+use millbeck_core::Timestamp;
+use millbeck_stores::{Placement, RawVersion, View};
+
+use super::access::Typed;
+use super::handle;
+
+/// One value of a key, and when it held.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Version<V> {
+    /// The value.
+    pub value: V,
+    /// The time of its put.
+    pub valid_from: Timestamp,
+    /// The time of the key's next put or delete, if there has been one.
+    pub valid_to: Option<Timestamp>,
+}
+
+fn decoded<V>(raw: RawVersion, decode: &dyn Fn(&[u8]) -> Result<V>) -> Result<Version<V>> {
+    Ok(Version { value: decode(&raw.value)?, valid_from: raw.valid_from, valid_to: raw.valid_to })
+}
+
+handle! {
+    /// A processor's handle to a versioned store, which [`Context::store`](crate::Context::store) opens.
+    Versions opens VersionedStore
+}
+
+/// One task's part of a versioned store: each key's values over time, written in any order.
+///
+/// History can be read and written back to the history retention before the latest time that was
+/// written for any key. A key's latest value never expires.
+pub struct VersionedStore<'a, K, V>(Typed<'a, K, V>);
+
+impl<K: Send + 'static, V: Send + 'static> VersionedStore<'_, K, V> {
+    /// The key's latest version, unless that is a deletion. One point lookup.
+    pub fn get(&self, key: &K) -> Result<Option<Version<V>>> {
+        self.0.read(key, |store, key, _, decode| {
+            Ok(store.latest_version(View::Latest, key)?.map(|raw| decoded(raw, decode)))
+        })
+    }
+
+    /// The version that held at `time`. Before the retained history only the latest can be found.
+    pub fn get_as_of(&self, key: &K, time: Timestamp) -> Result<Option<Version<V>>> {
+        self.0.read(key, |store, key, _, decode| {
+            Ok(store.version_at(View::Latest, key, time)?.map(|raw| decoded(raw, decode)))
+        })
+    }
+
+    /// Gives the key a value from `time` until its next version, and replaces any version of the
+    /// same time. A value that encodes as null is a deletion.
+    ///
+    /// Fails, and changes nothing, if `time` is negative, the key is null, or the pair is too large
+    /// for the changelog.
+    pub fn put(&mut self, key: &K, time: Timestamp, value: &V) -> Result<Placement> {
+        self.write(key, time, Some(value))
+    }
+
+    /// Leaves the key with no value from `time` until its next version. Earlier versions stay.
+    pub fn delete(&mut self, key: &K, time: Timestamp) -> Result<Placement> {
+        self.write(key, time, None)
+    }
+
+    fn write(&mut self, key: &K, time: Timestamp, value: Option<&V>) -> Result<Placement> {
+        ensure!(time >= Timestamp::EPOCH, "a version's time, {time}, is negative");
+        self.0.write(key, value, |it| it.store.put_version(it.key, it.value, time, it.stamp))
+    }
+}

@@ -1,0 +1,140 @@
+use std::any::Any;
+use std::ops::{Bound, RangeBounds, RangeInclusive};
+
+use anyhow::{Context as _, Result};
+use millbeck_core::{Codec, Serde, Timestamp};
+use millbeck_stores::{KeyRange, Layout, Selection, Shape, Slot, View};
+
+use super::access::{Typed, Write};
+use super::entries::decode_row;
+use super::{Cursor, Entries, NOT_ATTACHED, RowKind, handle};
+
+/// A key in a window or a session.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Windowed<K> {
+    /// The key.
+    pub key: K,
+    /// The first moment.
+    pub start: Timestamp,
+    /// The first moment after a window, or the last moment of a session.
+    pub end: Timestamp,
+}
+
+handle! {
+    /// A processor's handle to a window store, which [`Context::store`](crate::Context::store) opens.
+    Windows opens WindowStore
+}
+
+impl<K: Send + 'static, V: Send + 'static> RowKind for Windows<K, V> {
+    type Key = K;
+    type RowKey = Windowed<K>;
+    type Value = V;
+
+    fn row_key(serde: &dyn Serde<Item = K>, layout: &Layout, bytes: &[u8]) -> Result<Windowed<K>> {
+        let start = layout.times(bytes).0;
+        let end = if let Shape::Window { size, .. } = layout.shape { start + size } else { start };
+        Ok(Windowed { key: serde.deserialize(&Layout::user_key(bytes))?, start, end })
+    }
+}
+
+impl<K, V> Windows<K, V> {
+    /// A cursor over every key's windows that start within `starts`.
+    pub fn cursor(self, starts: impl RangeBounds<Timestamp>) -> Cursor<Self> {
+        Cursor { store: self, rest: Selection::of_keys(&KeyRange::default(), inclusive(starts)) }
+    }
+}
+
+pub(super) fn inclusive(times: impl RangeBounds<Timestamp>) -> RangeInclusive<Timestamp> {
+    let end = |bound: Bound<&Timestamp>, inward: i64, unbounded: i64| match bound {
+        Bound::Included(time) => Some(time.as_millis()),
+        Bound::Excluded(time) => time.as_millis().checked_add(inward),
+        Bound::Unbounded => Some(unbounded),
+    };
+    let ends = end(times.start_bound(), 1, i64::MIN).zip(end(times.end_bound(), -1, i64::MAX));
+    let (from, to) = ends.unwrap_or((1, 0));
+    Timestamp::from_millis(from)..=Timestamp::from_millis(to)
+}
+
+/// One task's part of a window store: a value for each key and window start.
+///
+/// A window is retained while its start is less than the retention behind the latest start that was
+/// written for any key. After that no read gives it, and a write to it is dropped and counted.
+///
+/// Scans go by encoded key and then by start, and run backwards with `.rev()`. Duplicates come in
+/// the order of their puts.
+pub struct WindowStore<'a, K, V>(Typed<'a, K, V>);
+
+impl<K: Send + 'static, V: Send + 'static> WindowStore<'_, K, V> {
+    #[inline]
+    fn has_duplicates(&self) -> Result<bool> {
+        Ok(matches!(self.0.layout()?.shape, Shape::Window { duplicates: true, .. }))
+    }
+
+    /// One window's value, by one point lookup. Of duplicates it gives the last, which takes a seek.
+    #[inline]
+    pub fn fetch(&self, key: &K, start: Timestamp) -> Result<Option<V>> {
+        if self.has_duplicates()? {
+            let last = self.fetch_range(key, start..=start).next_back().transpose()?;
+            return Ok(last.map(|(_, value)| value));
+        }
+        self.0.read(key, |store, key, _, decode| {
+            store.get_slot(View::Latest, Slot { key, time: start, tie: 0 }, decode)
+        })
+    }
+
+    /// Sets a window's value, or with duplicates adds one. A value that encodes as null deletes the
+    /// window; with duplicates, as in Java, it changes nothing.
+    ///
+    /// Fails, and changes nothing, if the key is null or the pair is too large for the changelog.
+    #[inline]
+    pub fn put(&mut self, key: &K, start: Timestamp, value: &V) -> Result<()> {
+        let duplicates = self.has_duplicates()?;
+        self.0.write(key, Some(value), |Write { store, key, value, stamp, .. }| {
+            if duplicates {
+                store.put_duplicate(key, start, value, stamp)
+            } else {
+                store.put_slot(Slot { key, time: start, tie: 0 }, value, stamp)
+            }
+        })
+    }
+
+    /// Removes a window, with all its duplicates.
+    pub fn delete(&mut self, key: &K, start: Timestamp) -> Result<()> {
+        let duplicates = self.has_duplicates()?;
+        self.0.write(key, None, |Write { store, key, stamp, .. }| {
+            if duplicates {
+                store.delete_duplicates(key, start, stamp)
+            } else {
+                store.put_slot(Slot { key, time: start, tie: 0 }, None, stamp)
+            }
+        })
+    }
+
+    /// The start and the value of each of a key's windows that starts within `starts`.
+    pub fn fetch_range(
+        &self,
+        key: &K,
+        starts: impl RangeBounds<Timestamp>,
+    ) -> Entries<'_, Timestamp, V> {
+        let decode = |codec: &dyn Any, layout: &Layout, key: &[u8], value: &[u8]| {
+            let codec: &Codec<K, V> = codec.downcast_ref().context(NOT_ATTACHED)?;
+            Ok((layout.times(key).0, codec.value.deserialize(value)?))
+        };
+        self.0.scan(self.0.key(key).map(|key| Selection::of_key(&key, inclusive(starts))), decode)
+    }
+
+    /// The windows of a range of keys that start within `starts`. `..` stands for all keys.
+    pub fn fetch_keys(
+        &self,
+        keys: impl RangeBounds<K>,
+        starts: impl RangeBounds<Timestamp>,
+    ) -> Entries<'_, Windowed<K>, V> {
+        let rows = self.0.keys(keys).map(|keys| Selection::of_keys(&keys, inclusive(starts)));
+        self.0.scan(rows, decode_row::<Windows<K, V>>)
+    }
+
+    /// Every window that is retained.
+    pub fn iter(&self) -> Entries<'_, Windowed<K>, V> {
+        self.fetch_keys(.., ..)
+    }
+}

@@ -1,0 +1,189 @@
+//! The actor that loads an instance's global stores and keeps them current. It outlives every round.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use millbeck_core::{Error, ErrorKind, Timestamp, TopicPartition};
+use millbeck_stores::TaskState;
+
+use crate::backoff::Backoff;
+use crate::blocking::thread_gone;
+use crate::checkpoint::{Budget, Checkpoints};
+use crate::cluster::{Consumer, Purpose, Result, is_transient};
+use crate::instance::Instance;
+use crate::restore::{Restore, Tail, apply, read};
+use crate::topics::Topics;
+
+pub(crate) struct Globals {
+    instance: Arc<Instance>,
+    topics: Arc<Topics>,
+    budget: Budget,
+    /// The stores, until they are loaded and the instance has them.
+    loading: Option<TaskState>,
+    checkpoints: Checkpoints,
+    /// What stopped the actor, and with it the application.
+    fault: Option<Error>,
+}
+
+/// The partitions of each global store's topic.
+pub(crate) fn partitions(instance: &Instance) -> Vec<Vec<TopicPartition>> {
+    let of_topic = |(topic, count): &(String, u32)| {
+        (0..*count).map(|partition| TopicPartition::new(&**topic, partition)).collect()
+    };
+    instance.layout().globals.iter().map(of_topic).collect()
+}
+
+/// How far a loaded store has got in one partition, unless it has yet to hear of that.
+pub(crate) fn position(
+    instance: &Instance,
+    store: usize,
+    partition: &TopicPartition,
+) -> Option<i64> {
+    let globals = instance.globals.read();
+    globals.stores.get(store)?.mark()?.positions.get(partition.partition as usize).copied()
+}
+
+impl Globals {
+    pub fn new(instance: Arc<Instance>, topics: Arc<Topics>) -> Self {
+        let stores = instance.topology.global_stores().iter();
+        let state = TaskState::new(stores.map(|store| store.spec(&instance.config.task, 0)));
+        let (budget, checkpoints) =
+            (Budget::of_globals(&instance.config), Checkpoints::new(instance.clone(), None));
+        Self { instance, topics, budget, loading: Some(state), checkpoints, fault: None }
+    }
+
+    /// Runs until the application closes, which a fault that does not pass makes it do.
+    pub async fn run(mut self) -> Self {
+        let instance = self.instance.clone();
+        tokio::select! {
+            () = instance.closed() => {}
+            fault = self.work() => {
+                self.fault = Some(fault);
+                instance.close();
+            }
+        }
+        self
+    }
+
+    /// Saves the stores, once no task reads them any more, and gives the fault if there was one.
+    pub async fn close(self) -> Result<()> {
+        let shared = || std::mem::take(&mut *self.instance.globals.write());
+        let saved = self.checkpoints.close(self.loading.unwrap_or_else(shared)).await;
+        self.fault.map_or(saved, Err)
+    }
+
+    async fn work(&mut self) -> Error {
+        if self.instance.topology.global_stores().is_empty() {
+            self.instance.globals_loaded.send_replace(true);
+            return std::future::pending().await;
+        }
+        let mut backoff = None;
+        loop {
+            let Err(error) = self.load_and_follow().await;
+            if !is_transient(&error) {
+                return error;
+            }
+            tracing::warn!("the global stores will try again: {error}");
+            let until = backoff.insert(Backoff::after(backoff, &self.instance.config)).until;
+            tokio::time::sleep_until(until).await;
+        }
+    }
+
+    async fn load_and_follow(&mut self) -> Result<Infallible> {
+        let instance = self.instance.clone();
+        loop {
+            let mut layouts = instance.layout.subscribe();
+            let (known, partitions) = (instance.layout(), partitions(&instance));
+            let count = partitions.iter().map(Vec::len).sum();
+            let consumer = instance.cluster.consumer(Purpose::Restore, count).await?;
+            self.load(&*consumer, &partitions).await?;
+            tokio::select! {
+                outcome = self.follow(&*consumer, &partitions) => return outcome,
+                _ = layouts.wait_for(|layout| layout.globals != known.globals) => {}
+            }
+        }
+    }
+
+    async fn load(&mut self, consumer: &dyn Consumer, logs: &[Vec<TopicPartition>]) -> Result<()> {
+        let Self { instance, topics, budget, loading: Some(state), checkpoints, .. } = self else {
+            return Ok(());
+        };
+        let mut restore =
+            Restore { instance, topics, task: None, budget: *budget, state, checkpoints };
+        restore.open().await?;
+        for (index, partitions) in logs.iter().enumerate() {
+            let mut tails = Vec::new();
+            for partition in partitions {
+                tails.push(Tail::whole(instance, partition.clone()).await?);
+            }
+            restore.store(index, consumer, &tails, tails.len() as u32).await?;
+        }
+        *self.instance.globals.write() = self.loading.take().unwrap_or_default();
+        self.instance.globals_loaded.send_replace(true);
+        Ok(())
+    }
+
+    async fn follow(
+        &mut self,
+        consumer: &dyn Consumer,
+        logs: &[Vec<TopicPartition>],
+    ) -> Result<Infallible> {
+        let mut feeds = stream::SelectAll::new();
+        for (store, partitions) in logs.iter().enumerate() {
+            for (place, partition) in partitions.iter().enumerate() {
+                let feed = read(
+                    consumer,
+                    partition,
+                    resume(&self.instance, store, partition).await?..i64::MAX,
+                );
+                feeds.push(feed.map_ok(move |fetched| (store, place, fetched)));
+            }
+        }
+        let mut caught_up: Vec<Vec<bool>> = logs.iter().map(|log| vec![false; log.len()]).collect();
+        let instance = &*self.instance;
+        loop {
+            let spent = self.budget.is_spent(&instance.globals.read());
+            let idle = tokio::time::sleep(self.checkpoints.idle_check());
+            let fetched = tokio::select! {
+                () = self.checkpoints.written() => None,
+                () = idle => None,
+                fetched = feeds.next(), if !spent => Some(fetched.ok_or_else(thread_gone)??),
+            };
+            if let Some((index, place, fetched)) = fetched {
+                let partition = &logs[index][place];
+                let from = position(instance, index, partition).unwrap_or(0);
+                let store = &mut instance.globals.write().stores[index];
+                apply(store, place, partition, &fetched, from..fetched.next_offset.max(from))?;
+                caught_up[index][place] = fetched.caught_up;
+                let current = !caught_up[index].contains(&false);
+                store.advance_mark(place, None, current.then(Timestamp::now));
+            }
+            {
+                let state = &mut *instance.globals.write();
+                self.checkpoints.finish_if_written(state)?;
+                self.checkpoints.start_if_due(state, self.budget);
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+/// Where to go on in a partition. Tasks are reading the store, so it is too late to rebuild it.
+async fn resume(instance: &Instance, store: usize, partition: &TopicPartition) -> Result<i64> {
+    let extent = instance.cluster.extent(partition).await?;
+    let Some(position) = position(instance, store, partition) else {
+        let store = &mut instance.globals.write().stores[store];
+        if let Some(mut mark) = store.mark().cloned() {
+            mark.positions.push(extent.start);
+            mark.partitions += 1;
+            store.set_mark(mark);
+        }
+        return Ok(extent.start);
+    };
+    if (extent.start..=extent.end).contains(&position) {
+        return Ok(position);
+    }
+    let error = Error::new(ErrorKind::Topic, "a global store's next record is gone from its topic");
+    Err(error.on_partition(partition).at_offset(position).advise("Restart, to rebuild the store"))
+}

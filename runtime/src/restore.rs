@@ -1,0 +1,191 @@
+//! Brings a store level with its log: a changelog, a source topic or a global topic alike.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
+use millbeck_processor::task::Fetched;
+use millbeck_stores::{ByteStore, Mark, TaskState};
+use tokio::time::timeout;
+
+use crate::blocking::thread_gone;
+use crate::checkpoint::{Budget, Checkpoints};
+use crate::cluster::{Consumer, Result};
+use crate::instance::Instance;
+use crate::progress::Reporter;
+use crate::topics::Topics;
+
+/// A restore that gets nothing for this long gives up, so that the topics are looked at again.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// One partition of a store's log, and the offset up to which the store is to have it.
+pub(crate) struct Tail {
+    pub partition: TopicPartition,
+    pub extent: Range<i64>,
+    pub end: i64,
+}
+
+impl Tail {
+    /// Up to the true end, which waits for any transaction that is open before it.
+    pub async fn whole(instance: &Instance, partition: TopicPartition) -> Result<Self> {
+        let extent = instance.cluster.extent(&partition).await?;
+        Ok(Self { partition, end: extent.end, extent })
+    }
+}
+
+/// Dropping one of its futures leaves the stores valid, each at some point of its log.
+pub(crate) struct Restore<'a> {
+    pub instance: &'a Instance,
+    pub topics: &'a Topics,
+    /// `None` for the global stores.
+    pub task: Option<TaskId>,
+    pub budget: Budget,
+    pub state: &'a mut TaskState,
+    pub checkpoints: &'a mut Checkpoints,
+}
+
+impl Restore<'_> {
+    pub async fn open(&mut self) -> Result<()> {
+        self.checkpoints.open(self.state, self.budget).await?;
+        self.checkpoints.finish(self.state).await
+    }
+
+    /// Replays `tails`, the partitions of one topic, into a store, which is emptied first if it does
+    /// not fit them. Its keys are spread over `partitions` in all.
+    pub async fn store(
+        &mut self,
+        index: usize,
+        consumer: &dyn Consumer,
+        tails: &[Tail],
+        partitions: u32,
+    ) -> Result<()> {
+        let Some(Tail { partition: TopicPartition { topic, .. }, .. }) = tails.first() else {
+            return Ok(());
+        };
+        let (store, now) = (&self.state.stores[index], Timestamp::now());
+        let log_id = self.topics.info(topic).map_or(0, |info| info.id);
+        let unfit = unfit(store, log_id, tails, now - self.topics.tombstone_retention(topic));
+        if let Some(reason) = unfit {
+            let name = &store.spec().name;
+            tracing::warn!("rebuilding the store {name:?} from {topic:?}: {reason}");
+            self.instance.count(|stats| stats.rebuilt_stores += 1);
+        }
+        // A value that is still in the log now keeps its tombstone for a whole retention.
+        let (layout, as_of) = (store.spec().layout.to_string(), now.as_millis());
+        let mut mark = Mark { layout, log_id, partitions, positions: Vec::new(), as_of };
+        match store.mark().filter(|_| unfit.is_none()) {
+            Some(kept) => (mark.positions, mark.as_of) = (kept.positions.clone(), kept.as_of),
+            None => {
+                self.checkpoints.finish(self.state).await?;
+                self.state.stores[index].wipe();
+            }
+        }
+        mark.positions
+            .extend(tails.iter().skip(mark.positions.len()).map(|tail| tail.extent.start));
+        let starts = mark.positions.clone();
+        self.state.stores[index].set_mark(mark);
+        self.replay(index, consumer, tails, starts).await?;
+        self.state.stores[index].advance_mark(0, None, Some(now));
+        Ok(())
+    }
+
+    async fn replay(
+        &mut self,
+        index: usize,
+        consumer: &dyn Consumer,
+        tails: &[Tail],
+        mut positions: Vec<i64>,
+    ) -> Result<()> {
+        let left = |place: usize, positions: &[i64]| (tails[place].end - positions[place]).max(0);
+        let total = (0..tails.len()).map(|place| left(place, &positions)).sum::<i64>();
+        let (listener, name) =
+            (&self.instance.config.restore_listener, &self.state.stores[index].spec().name);
+        let mut reporter =
+            Reporter::begin(listener.as_ref(), name, self.task, total.unsigned_abs());
+        let feeds = tails.iter().zip(&positions).enumerate().map(|(place, (tail, &from))| {
+            read(consumer, &tail.partition, from..tail.end).map_ok(move |batch| (place, batch))
+        });
+        let mut feeds = stream::select_all(feeds);
+        while let Some(behind) = (0..tails.len()).find(|&place| left(place, &positions) > 0) {
+            let fetched = timeout(STALL_TIMEOUT, feeds.next()).await;
+            let fetched = fetched.map_err(|_| stalled(&tails[behind], positions[behind]))?;
+            let (place, fetched) = fetched.ok_or_else(thread_gone)??;
+            let (store, before) = (&mut self.state.stores[index], positions[place]);
+            let offsets = before..fetched.next_offset.min(tails[place].end).max(before);
+            positions[place] = offsets.end;
+            let records = apply(store, place, &tails[place].partition, &fetched, offsets)?;
+            self.instance.count(|stats| stats.restored += records);
+            reporter.advance(positions[place].abs_diff(before), records);
+            self.checkpoints.keep_within(self.state, self.budget).await?;
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+}
+
+/// A partition's records from the start of `offsets`. It lets the partition go once it is past their end.
+pub(crate) fn read(
+    consumer: &dyn Consumer,
+    partition: &TopicPartition,
+    offsets: Range<i64>,
+) -> BoxStream<'static, Result<Fetched>> {
+    let feed = (!offsets.is_empty()).then(|| consumer.read(partition.clone(), offsets.start));
+    Box::pin(stream::unfold(feed, move |feed| async move {
+        let mut feed = feed?;
+        let fetched = feed.next().await.unwrap_or_else(|| Err(thread_gone()));
+        let more = fetched.as_ref().is_ok_and(|fetched| fetched.next_offset < offsets.end);
+        Some((fetched, more.then_some(feed)))
+    }))
+}
+
+/// Restores the records within `offsets`, moves the mark's `place` past them, and counts them.
+pub(crate) fn apply(
+    store: &mut ByteStore,
+    place: usize,
+    partition: &TopicPartition,
+    fetched: &Fetched,
+    offsets: Range<i64>,
+) -> Result<u64> {
+    let mut records = 0;
+    for (record, &offset) in fetched.records.iter().filter(|(_, offset)| offsets.contains(offset)) {
+        store.restore(record).map_err(|error| error.on_partition(partition).at_offset(offset))?;
+        records += 1;
+    }
+    store.advance_mark(place, Some(offsets.end), None);
+    Ok(records)
+}
+
+/// Why a store's data cannot be brought forward, if it cannot. Tombstones from before `forgotten`
+/// may be gone from the log.
+fn unfit(
+    store: &ByteStore,
+    log_id: u128,
+    tails: &[Tail],
+    forgotten: Timestamp,
+) -> Option<&'static str> {
+    let mark = store.mark()?;
+    let pairs = || mark.positions.iter().zip(tails);
+    if store.has_other_layout() {
+        Some("it was saved as another kind of store, or with other segments")
+    } else if mark.log_id != log_id || mark.positions.len() > tails.len() {
+        Some("that is not the topic that it was built from")
+    } else if pairs().any(|(position, tail)| !(tail.extent.start..=tail.end).contains(position)) {
+        Some("its position lies outside what it is to hold of that topic")
+    } else if pairs().any(|(&position, tail)| position != tail.extent.end) {
+        (mark.as_of <= forgotten.as_millis())
+            .then_some("it is so old that it may have missed tombstones")
+    } else {
+        None
+    }
+}
+
+fn stalled(tail: &Tail, position: i64) -> Error {
+    let message =
+        format!("a restore has not moved for {STALL_TIMEOUT:?}, short of offset {}", tail.end);
+    Error::new(ErrorKind::Unavailable, message)
+        .on_partition(&tail.partition)
+        .at_offset(position)
+        .advise("The broker is down, or a transaction there is open until its timeout")
+}

@@ -1,0 +1,164 @@
+//! The writes of one or more epochs, one row per key.
+
+mod order;
+mod rows;
+
+use std::hash::{BuildHasher, Hasher};
+use std::sync::{LazyLock, OnceLock};
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+use self::order::Order;
+use self::rows::Rows;
+use crate::range::KeyRange;
+
+/// What a row costs in the hash table and in the order.
+const INDEX_BYTES: usize = 14;
+
+/// All layers hash alike, so that a read hashes its key once.
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+
+/// A key with its hash.
+#[derive(Clone, Copy)]
+pub(crate) struct Hashed<'a>(&'a [u8], u64);
+
+impl<'a> Hashed<'a> {
+    #[inline]
+    pub fn new(key: &'a [u8]) -> Self {
+        let mut hasher = HASHER.build_hasher();
+        hasher.write(key);
+        Self(key, hasher.finish())
+    }
+}
+
+/// A key and its value. `None` is a tombstone, which hides the key in the layers below.
+pub(crate) type Write<'a> = (&'a [u8], Option<&'a [u8]>);
+
+#[derive(Default)]
+pub(crate) struct Layer {
+    rows: Rows,
+    table: HashTable<u32>,
+    /// Built by the first scan, so that a store that is never scanned pays only for hashing.
+    order: OnceLock<Order>,
+}
+
+impl Layer {
+    /// The number of the key's row.
+    #[inline]
+    pub fn find(&self, Hashed(key, hash): Hashed<'_>) -> Option<u32> {
+        self.table.find(hash, |&id| self.rows.key(id) == key).copied()
+    }
+
+    /// `Some(None)` if the key is deleted here, `None` if this layer says nothing of it.
+    #[inline]
+    pub fn get(&self, key: Hashed<'_>) -> Option<Option<&[u8]>> {
+        self.find(key).map(|id| self.rows.value(id))
+    }
+
+    /// Records a write, and gives the number of its row. A new key gets the next number.
+    #[inline]
+    pub fn put(&mut self, Hashed(key, hash): Hashed<'_>, value: Option<&[u8]>) -> u32 {
+        let rows = &mut self.rows;
+        match self.table.entry(hash, |&id| rows.key(id) == key, |&id| Hashed::new(rows.key(id)).1) {
+            Entry::Occupied(found) => {
+                rows.replace(*found.get(), key, value);
+                *found.get()
+            }
+            Entry::Vacant(vacant) => {
+                let id = *vacant.insert(rows.push(key, value)).get();
+                if let Some(order) = self.order.get_mut() {
+                    order.insert(rows, id);
+                }
+                id
+            }
+        }
+    }
+
+    /// Empties the layer, and keeps room for about as many keys as it had.
+    pub fn clear(&mut self) {
+        if self.table.capacity() > 4 * self.len() {
+            self.table = HashTable::with_capacity(self.len());
+        }
+        self.table.clear();
+        self.rows.clear();
+        self.order = OnceLock::new();
+    }
+
+    #[inline]
+    pub fn row(&self, id: u32) -> Write<'_> {
+        (self.rows.key(id), self.rows.value(id))
+    }
+
+    /// In the order in which keys were first written.
+    pub fn iter(&self) -> impl Iterator<Item = Write<'_>> {
+        (0..self.len() as u32).map(|id| self.row(id))
+    }
+
+    /// In key order.
+    pub fn sorted(&self) -> impl Iterator<Item = Write<'_>> {
+        order::sorted(&self.rows).into_iter().map(|id| self.row(id))
+    }
+
+    /// The rows in `range`, as sorted runs that have no key in common.
+    pub fn runs(&self, range: &KeyRange) -> [&[u32]; 2] {
+        self.order.get_or_init(|| Order::new(&self.rows)).runs(&self.rows, range)
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.rows.bytes() + self.len() * INDEX_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_layer_agrees_with_a_map_through_merges_and_packing() {
+        let (mut random, mut layer) = (StdRng::seed_from_u64(1), Layer::default());
+        let mut model = BTreeMap::new();
+        for step in 0..40_000_u32 {
+            let key = random.random_range(0..5000).to_string().into_bytes();
+            let length = random.random_range(0..200);
+            let value = random.random_bool(0.8).then(|| vec![step as u8; length]);
+            layer.put(Hashed::new(&key), value.as_deref());
+            model.insert(key, value);
+            if step % 997 == 0 {
+                let expected = model.iter().map(|(key, value)| (&key[..], value.as_deref()));
+                assert!(layer.sorted().eq(expected.clone()));
+                let runs = layer.runs(&KeyRange::prefix(b"1"));
+                assert!(runs.iter().all(|run| run.is_sorted_by_key(|&id| layer.row(id).0)));
+                let mut found: Vec<_> = runs.concat().iter().map(|&id| layer.row(id)).collect();
+                found.sort();
+                assert!(found.into_iter().eq(expected.filter(|(key, _)| key.starts_with(b"1"))));
+            }
+        }
+    }
+
+    #[test]
+    fn a_value_that_keeps_growing_costs_about_its_last_size() {
+        let mut layer = Layer::default();
+        for length in (0..100_000).step_by(50) {
+            layer.put(Hashed::new(b"list"), Some(&vec![0; length]));
+            assert!(layer.bytes() < 3 * length + (64 << 10), "{} at {length}", layer.bytes());
+        }
+    }
+}

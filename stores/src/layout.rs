@@ -1,0 +1,309 @@
+//! How each kind of store lays out its keys and values. `docs/formats.md` has the bytes.
+
+use std::fmt;
+use std::time::Duration;
+
+use millbeck_core::Timestamp;
+use smallvec::SmallVec;
+
+use crate::range::{Blob, KeyRange};
+
+/// Half the retention and no less than this, as in Java: a read then spans about three segments.
+const SHORTEST_SEGMENT: Duration = Duration::from_secs(60);
+/// The segment that never expires, for a versioned store's latest values.
+pub(crate) const LASTING_SEGMENT: u64 = u64::MAX;
+pub(crate) const BEFORE_TIME: Timestamp = Timestamp::from_millis(i64::MIN);
+
+/// A key as the layers hold it: in a segmented store, behind its segment's number.
+pub(crate) type LocalKey = SmallVec<[u8; 96]>;
+
+/// A task's two clocks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    /// `None` until the task's first record.
+    pub stream: Option<Timestamp>,
+    /// The wall clock.
+    pub wall: Timestamp,
+}
+
+/// How long a key lives after its last write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ttl {
+    pub(crate) span: Duration,
+    pub(crate) by_wall_clock: bool,
+}
+
+impl Ttl {
+    /// Until the task's stream time is `span` past what it was at the write. Nothing expires while
+    /// no records come.
+    pub fn stream_time(span: Duration) -> Self {
+        Self::new(span, false)
+    }
+
+    /// Until `span` has passed on the wall clock, whether the application runs or not.
+    pub fn wall_clock(span: Duration) -> Self {
+        Self::new(span, true)
+    }
+
+    /// Timestamps have whole milliseconds, and so must the span, to mean the same in a sum as in a
+    /// comparison.
+    fn new(span: Duration, by_wall_clock: bool) -> Self {
+        Self { span: (Timestamp::EPOCH + span).since(Timestamp::EPOCH), by_wall_clock }
+    }
+
+    #[inline]
+    pub(crate) fn clock(self, now: Now) -> Option<Timestamp> {
+        if self.by_wall_clock { Some(now.wall) } else { now.stream }
+    }
+
+    #[inline]
+    pub(crate) fn has_expired(self, written: Timestamp, now: Now) -> bool {
+        self.clock(now).is_some_and(|now| now.since(written) >= self.span)
+    }
+}
+
+/// What a store's keys are made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// A key.
+    KeyValue,
+    /// A key and a window's start.
+    Window {
+        /// The windows' length.
+        size: Duration,
+        /// How far behind the latest start a window is kept.
+        retention: Duration,
+        /// Whether each put adds a value, rather than replace one.
+        duplicates: bool,
+    },
+    /// A key and a session's end and start.
+    Session {
+        /// How far behind the latest end a session is kept.
+        retention: Duration,
+    },
+    /// A key and a version's time.
+    Versioned {
+        /// How far behind the latest time history can be read and written.
+        retention: Duration,
+    },
+}
+
+/// A kind of store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    /// Its keys.
+    pub shape: Shape,
+    /// Whether each value starts with a timestamp, which the changelog has as the record's.
+    pub timestamped: bool,
+    /// With one, each value ends with the time of its write. Only for [`Shape::KeyValue`].
+    pub ttl: Option<Ttl>,
+}
+
+/// A row's place in a store that is not [`Shape::KeyValue`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot<'a> {
+    /// The user's key, encoded.
+    pub key: &'a [u8],
+    /// The time by which it expires: a window's start, or a session's or a version's end.
+    pub time: Timestamp,
+    /// What orders rows of one time: a duplicate's sequence number, or a session's start.
+    pub tie: i64,
+}
+
+/// What a store has seen, which rolls back and is saved with its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Progress {
+    /// The latest time of any slot that was written.
+    pub time: Timestamp,
+    /// The latest duplicate's sequence number.
+    pub sequence: Option<u32>,
+}
+
+impl Default for Progress {
+    fn default() -> Self {
+        Self { time: BEFORE_TIME, sequence: None }
+    }
+}
+
+impl Layout {
+    /// With plain values.
+    pub fn plain(shape: Shape) -> Self {
+        Self { shape, timestamped: false, ttl: None }
+    }
+
+    /// `None` for a store that keeps everything.
+    #[inline]
+    pub fn retention(&self) -> Option<Duration> {
+        match self.shape {
+            Shape::KeyValue => None,
+            Shape::Window { retention, .. }
+            | Shape::Session { retention }
+            | Shape::Versioned { retention } => Some(retention),
+        }
+    }
+
+    /// What makes this layout unusable, if anything does.
+    pub fn mistake(&self) -> Option<&'static str> {
+        let too_short = |span: Duration| span.as_millis() == 0;
+        match self.shape {
+            Shape::Window { size, retention, .. } if retention < size => {
+                Some("has a retention that is shorter than its windows")
+            }
+            Shape::Window { retention, .. } | Shape::Session { retention }
+                if too_short(retention) =>
+            {
+                Some("needs a retention of at least 1 ms")
+            }
+            _ if self.ttl.is_some_and(|ttl| too_short(ttl.span)) => {
+                Some("needs a TTL of at least 1 ms")
+            }
+            _ => None,
+        }
+    }
+
+    /// The length of the segment's number in front of a local key.
+    #[inline]
+    pub(crate) fn prefix_length(&self) -> usize {
+        if self.shape == Shape::KeyValue { 0 } else { size_of::<u64>() }
+    }
+
+    fn segment_millis(&self) -> u64 {
+        let length = (self.retention().unwrap_or_default() / 2).max(SHORTEST_SEGMENT);
+        length.as_millis().try_into().unwrap_or(u64::MAX)
+    }
+
+    #[inline]
+    pub(crate) fn segment(&self, time: Timestamp) -> u64 {
+        time.as_millis().max(0).unsigned_abs() / self.segment_millis()
+    }
+
+    /// The earliest time of a slot that is still retained.
+    #[inline]
+    pub(crate) fn horizon(&self, progress: Progress) -> Timestamp {
+        match self.shape {
+            Shape::KeyValue => BEFORE_TIME,
+            Shape::Versioned { retention } => progress.time - retention,
+            Shape::Window { retention, .. } | Shape::Session { retention } => {
+                progress.time - retention.saturating_sub(Duration::from_millis(1))
+            }
+        }
+    }
+
+    /// Every segment below this one has expired.
+    pub(crate) fn first_segment(&self, progress: Progress) -> u64 {
+        self.segment(self.horizon(progress))
+    }
+
+    #[inline]
+    fn has_tie(&self) -> bool {
+        matches!(self.shape, Shape::Session { .. } | Shape::Window { duplicates: true, .. })
+    }
+
+    #[inline]
+    pub(crate) fn local_key(&self, slot: Slot<'_>) -> LocalKey {
+        let mut local = LocalKey::from_slice(&self.segment(slot.time).to_be_bytes());
+        escape(slot.key, &mut local);
+        local.extend_from_slice(&ordered(slot.time.as_millis()));
+        if self.has_tie() {
+            local.extend_from_slice(&ordered(slot.tie));
+        }
+        local
+    }
+
+    /// The time and the tie of a key that a scan or a change gave.
+    #[inline]
+    pub fn times(&self, row_key: &[u8]) -> (Timestamp, i64) {
+        let tail = |skipped: usize| {
+            let rest = &row_key[..row_key.len().saturating_sub(skipped)];
+            rest.last_chunk().map_or(0, |&bytes| i64::from_be_bytes(bytes) ^ i64::MIN)
+        };
+        let (time, tie) = if self.has_tie() { (tail(8), tail(0)) } else { (tail(0), 0) };
+        (Timestamp::from_millis(time), tie)
+    }
+
+    /// The user's part of such a key.
+    pub fn user_key(row_key: &[u8]) -> Blob {
+        let (mut key, mut bytes) = (Blob::new(), row_key.iter().copied());
+        while let Some(byte) = bytes.next().filter(|&byte| byte != 0 || bytes.next() != Some(0)) {
+            key.push(byte);
+        }
+        key
+    }
+
+    /// A stored value's own bytes, and with a TTL the time of its write.
+    #[inline]
+    pub(crate) fn split_value<'a>(&self, stored: &'a [u8]) -> (&'a [u8], Option<Timestamp>) {
+        match stored.split_last_chunk().filter(|_| self.ttl.is_some()) {
+            Some((value, &time)) => (value, Some(Timestamp::from_millis(i64::from_be_bytes(time)))),
+            None => (stored, None),
+        }
+    }
+
+    /// A stored value's own bytes, unless it has outlived its TTL.
+    #[inline]
+    pub(crate) fn live_value<'a>(&self, stored: &'a [u8], now: Now) -> Option<&'a [u8]> {
+        let (value, written) = self.split_value(stored);
+        let expired = self.ttl.zip(written).is_some_and(|(ttl, at)| ttl.has_expired(at, now));
+        (!expired).then_some(value)
+    }
+}
+
+/// Two layouts that print alike can read each other's data.
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.shape {
+            Shape::KeyValue => "key-value",
+            Shape::Window { duplicates: false, .. } => "window",
+            Shape::Window { duplicates: true, .. } => "window duplicates",
+            Shape::Session { .. } => "session",
+            Shape::Versioned { .. } => "versioned",
+        };
+        f.write_str(kind)?;
+        if self.timestamped {
+            f.write_str(" timestamped")?;
+        }
+        if let Some(ttl) = self.ttl {
+            f.write_str(if ttl.by_wall_clock { " ttl=wall-clock" } else { " ttl=stream-time" })?;
+        }
+        self.retention().map_or(Ok(()), |_| write!(f, " segment={}", self.segment_millis()))
+    }
+}
+
+/// Sorts as the number does.
+#[inline]
+fn ordered(number: i64) -> [u8; 8] {
+    (number ^ i64::MIN).to_be_bytes()
+}
+
+/// Appends `key` in a form that sorts as it does whatever follows, even where one key starts another.
+#[inline]
+fn escape(key: &[u8], out: &mut LocalKey) {
+    for piece in key.split_inclusive(|&byte| byte == 0) {
+        out.extend_from_slice(piece);
+        if piece.last() == Some(&0) {
+            out.push(u8::MAX);
+        }
+    }
+    out.extend_from_slice(&[0, 0]);
+}
+
+fn first_row(key: &[u8], time: Option<Timestamp>) -> Blob {
+    let mut row = LocalKey::new();
+    escape(key, &mut row);
+    row.extend(time.into_iter().flat_map(|time| ordered(time.as_millis())));
+    Blob::from_slice(&row)
+}
+
+/// The rows of the user's `keys`, at any time.
+pub(crate) fn rows_of_keys(keys: &KeyRange) -> KeyRange {
+    KeyRange {
+        start: first_row(keys.start(), None),
+        end: keys.end().map(|end| first_row(end, None)),
+    }
+}
+
+/// The rows of one key from one time to another, inclusive.
+pub(crate) fn rows_of_key(key: &[u8], from: Timestamp, to: Timestamp) -> KeyRange {
+    let end = KeyRange::prefix(&first_row(key, Some(to))).end;
+    KeyRange { start: first_row(key, Some(from)), end }
+}

@@ -1,0 +1,95 @@
+use std::ops::Bound;
+
+use smallvec::SmallVec;
+
+/// A key or a value. Short ones need no allocation.
+pub type Blob = SmallVec<[u8; 32]>;
+
+/// The keys from [`start`](Self::start) up to, and not including, [`end`](Self::end), in byte order.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KeyRange {
+    pub(crate) start: Blob,
+    pub(crate) end: Option<Blob>,
+}
+
+/// The key that comes straight after `key`.
+pub(crate) fn successor(key: &[u8]) -> Blob {
+    let mut next = Blob::from_slice(key);
+    next.push(0);
+    next
+}
+
+impl KeyRange {
+    /// The lowest key in the range. It may be empty.
+    pub fn start(&self) -> &[u8] {
+        &self.start
+    }
+
+    /// The lowest key above the range, unless the range has no end.
+    pub fn end(&self) -> Option<&[u8]> {
+        self.end.as_deref()
+    }
+
+    /// The range as `BTreeMap::range` takes it.
+    pub fn bounds(&self) -> (Bound<&[u8]>, Bound<&[u8]>) {
+        (Bound::Included(self.start()), self.end().map_or(Bound::Unbounded, Bound::Excluded))
+    }
+}
+
+/// For Millbeck's own crates; not part of the stable API.
+#[doc(hidden)]
+impl KeyRange {
+    pub fn between(start: Bound<&[u8]>, end: Bound<&[u8]>) -> Self {
+        let start = match start {
+            Bound::Included(key) => Blob::from_slice(key),
+            Bound::Excluded(key) => successor(key),
+            Bound::Unbounded => Blob::new(),
+        };
+        let end = match end {
+            Bound::Included(key) => Some(successor(key)),
+            Bound::Excluded(key) => Some(Blob::from_slice(key)),
+            Bound::Unbounded => None,
+        };
+        Self { start, end }
+    }
+
+    pub fn prefix(prefix: &[u8]) -> Self {
+        let end = prefix.iter().rposition(|&byte| byte != u8::MAX).map(|last| {
+            let mut above = Blob::from_slice(&prefix[..=last]);
+            above[last] += 1;
+            above
+        });
+        Self { start: Blob::from_slice(prefix), end }
+    }
+}
+
+impl KeyRange {
+    /// `BTreeMap` panics on a range whose ends have crossed.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.end.as_ref().is_some_and(|end| self.start >= *end)
+    }
+
+    pub(crate) fn contains(&self, key: &[u8]) -> bool {
+        self.start() <= key && self.end().is_none_or(|end| key < end)
+    }
+
+    /// Leaves what comes after `key` in a scan in this direction.
+    pub(crate) fn pass(&mut self, key: &[u8], descending: bool) {
+        if descending {
+            self.end = Some(Blob::from_slice(key));
+        } else {
+            self.start = successor(key);
+        }
+    }
+
+    /// The same keys, each behind the number of `segment`.
+    pub(crate) fn in_segment(&self, segment: u64) -> Self {
+        let behind = |key: &[u8]| {
+            let mut whole = Blob::from_slice(&segment.to_be_bytes());
+            whole.extend_from_slice(key);
+            whole
+        };
+        let end = self.end().map(behind).or_else(|| Self::prefix(&segment.to_be_bytes()).end);
+        Self { start: behind(&self.start), end }
+    }
+}

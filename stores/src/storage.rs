@@ -1,0 +1,144 @@
+//! Where a task's persistent stores are saved: its file, and any backends of the user's.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use millbeck_core::{Error, ErrorKind, TaskId, catch_panic};
+
+use crate::backend::{Backend, OpenBackend, StorePart, Update};
+use crate::base::{Base, split_segment};
+use crate::directory::StateDirectory;
+use crate::file::{FileOptions, TaskFile};
+use crate::layer::{Layer, Write};
+use crate::layout::Progress;
+use crate::mark::{Mark, OtherFormat, read_bookmark};
+use crate::spec::{Home, StoreSpec};
+
+pub(crate) struct StoreCheckpoint {
+    pub spec: StoreSpec,
+    pub layer: Arc<Layer>,
+    pub bookmark: String,
+    /// Whether what was saved before is of no use.
+    pub wipe: bool,
+    /// The segments below this one have expired.
+    pub first_segment: u64,
+}
+
+impl StoreCheckpoint {
+    /// In key order, and so segment by segment.
+    pub fn writes(&self) -> impl Iterator<Item = Write<'_>> {
+        let prefix_length = self.spec.layout.prefix_length();
+        let expired = move |key| split_segment(key, prefix_length).0 < self.first_segment;
+        self.layer.sorted().skip_while(move |&(key, _)| expired(key))
+    }
+}
+
+/// The committed writes of a task's persistent stores, on their way to its storage.
+pub struct Checkpoint(pub(crate) Vec<StoreCheckpoint>);
+
+/// What is saved of one store.
+pub struct Saved {
+    pub(crate) base: Base,
+    pub(crate) mark: Option<Mark>,
+    pub(crate) progress: Progress,
+}
+
+/// Every method blocks, and so does dropping it.
+pub struct Storage {
+    file: Option<TaskFile>,
+    /// One for each persistent store. `None` for one that is in the file.
+    backends: Vec<Option<Arc<dyn Backend>>>,
+}
+
+impl Storage {
+    /// Opens the storage of a task, or with `None` that of the global stores, and gives what it
+    /// holds of each of the persistent `stores`.
+    pub fn open(
+        directory: &StateDirectory,
+        task: Option<TaskId>,
+        options: FileOptions,
+        stores: &[StoreSpec],
+    ) -> Result<(Self, Vec<Saved>), Error> {
+        let in_file = stores.iter().filter(|spec| matches!(spec.home, Home::File));
+        let in_file: Vec<&str> = in_file.map(|spec| &*spec.name).collect();
+        let open_file = || TaskFile::open(&directory.file(task), options, &in_file);
+        let (file, from_file) = (!in_file.is_empty()).then(open_file).transpose()?.unzip();
+        let mut from_file = from_file.into_iter().flatten();
+        let (mut backends, mut saved) = (Vec::new(), Vec::new());
+        for spec in stores {
+            let Home::Backend(open) = &spec.home else {
+                backends.push(None);
+                saved.extend(from_file.next());
+                continue;
+            };
+            let folder = directory.backend_folder(task, &spec.name);
+            let part = StorePart { store: &spec.name, task, directory: &folder };
+            let (backend, found) = catch_panic(|| open_backend(open, &part))
+                .map_err(|cause| backend_failed("open", spec, cause))?;
+            backends.push(Some(backend));
+            saved.push(found);
+        }
+        Ok((Self { file, backends }, saved))
+    }
+
+    /// Writes a checkpoint, and gives each store what it is to read from now on.
+    pub fn save(&self, checkpoint: &Checkpoint) -> Result<Vec<Saved>, Error> {
+        let stores = || checkpoint.0.iter().zip(&self.backends);
+        let in_file = stores().filter_map(|(store, backend)| backend.is_none().then_some(store));
+        let in_file: Vec<&StoreCheckpoint> = in_file.collect();
+        let from_file = self.file.as_ref().map(|file| file.save(&in_file)).transpose()?;
+        let mut from_file = from_file.into_iter().flatten();
+        let mut saved = Vec::new();
+        for (store, backend) in stores() {
+            let Some(backend) = backend else {
+                saved.extend(from_file.next());
+                continue;
+            };
+            let save = || {
+                backend.save(&Update(store))?;
+                saved_in(backend, Some(&store.bookmark))
+            };
+            saved.push(
+                catch_panic(save).map_err(|cause| backend_failed("save to", &store.spec, cause))?,
+            );
+        }
+        Ok(saved)
+    }
+
+    /// Whether a read or a write has found the file damaged. Dropping this then sets it aside.
+    pub fn is_damaged(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.damage.is_found())
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        // All tasks' files share the thread that this runs on.
+        let backends = std::mem::take(&mut self.backends);
+        if let Err(cause) = catch_panic(|| Ok(backends.into_iter().for_each(drop))) {
+            tracing::warn!("dropping a store's backend failed: {cause:#}");
+        }
+    }
+}
+
+fn open_backend(open: &OpenBackend, part: &StorePart<'_>) -> Result<(Arc<dyn Backend>, Saved)> {
+    std::fs::create_dir_all(part.directory)?;
+    let backend = open(part)?;
+    let saved = saved_in(&backend, backend.bookmark()?.as_deref())?;
+    Ok((backend, saved))
+}
+
+fn saved_in(backend: &Arc<dyn Backend>, bookmark: Option<&str>) -> Result<Saved> {
+    let (mark, progress) = bookmark.map(read_bookmark).transpose()?.unwrap_or_default();
+    Ok(Saved { base: Base::Backend(backend.clone()), mark, progress })
+}
+
+fn backend_failed(doing: &str, spec: &StoreSpec, cause: anyhow::Error) -> Error {
+    let advice = if cause.is::<OtherFormat>() {
+        OtherFormat::ADVICE
+    } else {
+        "Mend the backend or empty it, and restart: the changelog has all committed data"
+    };
+    let message = format!("cannot {doing} the backend of the store {:?}", spec.name);
+    Error::new(ErrorKind::Storage, message).caused_by(cause).advise(advice)
+}

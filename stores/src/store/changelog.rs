@@ -1,0 +1,172 @@
+//! From rows to the changelog's records and back. The records' bytes are Kafka Streams'.
+
+use millbeck_core::{Batch, Error, ErrorKind, RawRecord, Timestamp};
+
+use super::{ByteStore, Entry};
+use crate::changes::Stamp;
+use crate::layout::{Layout, LocalKey, Shape, Slot};
+
+/// Has the time of a write under a TTL, where the record's timestamp is the value's own.
+const WRITTEN_HEADER: &str = "millbeck.ttl.written";
+
+/// An epoch's changelog records. With no transaction, `late` must wait until `early` is
+/// acknowledged, so that a crash never deletes a row before what replaces it is written.
+#[derive(Default)]
+pub struct Logged {
+    /// The puts; of a versioned store, the records before its first deletion.
+    pub early: Batch<()>,
+    /// The rest.
+    pub late: Batch<()>,
+}
+
+impl Logged {
+    /// Whether there are no records.
+    pub fn is_empty(&self) -> bool {
+        self.early.is_empty() && self.late.is_empty()
+    }
+}
+
+impl Layout {
+    /// The changelog record for a row. `key` is the record's own already.
+    fn record<'a>(
+        &self,
+        key: &'a [u8],
+        stored: Option<&'a [u8]>,
+        timestamp: Timestamp,
+    ) -> RawRecord<'a> {
+        let (value, written) = stored.map(|stored| self.split_value(stored)).unzip();
+        let written = written.flatten();
+        let timestamp = written.unwrap_or(timestamp).max(Timestamp::EPOCH);
+        let mut record = RawRecord { key: Some(key), value, timestamp, ..RawRecord::default() };
+        if let Some((&own, value)) =
+            value.filter(|_| self.timestamped).and_then(<[u8]>::split_first_chunk)
+        {
+            record.value = Some(value);
+            record.timestamp = Timestamp::from_millis(i64::from_be_bytes(own));
+            if let Some(written) = written.filter(|&written| written != record.timestamp) {
+                record.headers.push(WRITTEN_HEADER, written.as_millis().to_be_bytes());
+            }
+        }
+        record.escape_timestamp(true);
+        record
+    }
+
+    fn logged_key(&self, local: &[u8], out: &mut Vec<u8>) {
+        let row_key = &local[self.prefix_length()..];
+        let (time, tie) = self.times(row_key);
+        out.clear();
+        out.extend_from_slice(&Self::user_key(row_key));
+        out.extend_from_slice(&time.as_millis().to_be_bytes());
+        match self.shape {
+            Shape::Session { .. } => out.extend_from_slice(&tie.to_be_bytes()),
+            _ => out.extend_from_slice(&(tie as u32).to_be_bytes()),
+        }
+    }
+
+    fn logged_slot<'a>(&self, logged_key: &'a [u8]) -> Option<Slot<'a>> {
+        let (rest, tie) = if matches!(self.shape, Shape::Session { .. }) {
+            logged_key.split_last_chunk().map(|(rest, &start)| (rest, i64::from_be_bytes(start)))?
+        } else {
+            logged_key
+                .split_last_chunk()
+                .map(|(rest, &tie)| (rest, u32::from_be_bytes(tie).into()))?
+        };
+        let (key, &time) = rest.split_last_chunk()?;
+        Some(Slot { key, time: Timestamp::from_millis(i64::from_be_bytes(time)), tie })
+    }
+
+    /// The most that the changelog record of a put can count for against a size limit.
+    #[inline]
+    pub fn logged_size(key: &[u8], value: Option<&[u8]>) -> usize {
+        /// Room for a key's times and for both of our headers.
+        const EXTRAS: usize = 96;
+        RawRecord { key: Some(key), value, ..RawRecord::default() }.wire_size() + EXTRAS
+    }
+}
+
+impl ByteStore {
+    /// The sealed epoch's records: each changed key once, or each version in the order of writing.
+    pub(super) fn logged(&self) -> Logged {
+        let (layout, mut logged) = (&self.spec.layout, Logged::default());
+        if self.spec.changelog().is_none() {
+            return logged;
+        }
+        if let Shape::Versioned { .. } = layout.shape {
+            for (mut record, ()) in self.sealed.journal.iter() {
+                record.escape_timestamp(true);
+                let late = record.value.is_none() || !logged.late.is_empty();
+                if late { &mut logged.late } else { &mut logged.early }.push(record, ());
+            }
+            return logged;
+        }
+        let mut buffer = Vec::new();
+        for ((mut key, stored), &timestamp) in self.sealed.layer.iter().zip(&self.sealed.timestamps)
+        {
+            if layout.shape != Shape::KeyValue {
+                layout.logged_key(key, &mut buffer);
+                key = &buffer;
+            }
+            let batch = if stored.is_some() { &mut logged.early } else { &mut logged.late };
+            batch.push(layout.record(key, stored, timestamp), ());
+        }
+        logged
+    }
+
+    /// Applies a committed record of the store's log. The open epoch must be empty.
+    #[inline]
+    pub fn restore(&mut self, mut record: RawRecord<'_>) -> Result<(), Error> {
+        if self.spec.changelog().is_some() {
+            record.unescape_timestamp();
+        }
+        self.write_record(&record, Entry::Restored)?;
+        self.sealed_progress = self.progress;
+        self.count_committed(self.progress, 1);
+        Ok(())
+    }
+
+    /// Applies a record of the store's source topic in the open epoch, just as a restore would.
+    pub fn put_record(&mut self, record: &RawRecord<'_>, stamp: &Stamp) -> Result<(), Error> {
+        self.open.records += 1;
+        self.write_record(record, Entry::Open(stamp))
+    }
+
+    #[inline]
+    fn write_record(&mut self, record: &RawRecord<'_>, entry: Entry<'_>) -> Result<(), Error> {
+        // As in Java, a record with no key belongs to no key.
+        let Some(key) = record.key else { return Ok(()) };
+        let (layout, timestamp) = (self.spec.layout, record.timestamp.max(Timestamp::EPOCH));
+        let (mut value, mut stored) = (record.value, LocalKey::new());
+        if let Some(bytes) = value.filter(|_| layout.timestamped || layout.ttl.is_some()) {
+            let time = timestamp.as_millis().to_be_bytes();
+            let written = record.headers.get(WRITTEN_HEADER).filter(|written| written.len() == 8);
+            stored.extend_from_slice(if layout.timestamped { &time } else { &[] });
+            stored.extend_from_slice(bytes);
+            stored.extend_from_slice(layout.ttl.map_or(&[], |_| written.unwrap_or(&time)));
+            value = Some(&stored);
+        }
+        let duplicates = match layout.shape {
+            Shape::KeyValue => return self.write(key, value, entry),
+            Shape::Versioned { .. } => {
+                return self.write_version(key, value, timestamp, entry).map(drop);
+            }
+            Shape::Window { duplicates, .. } => duplicates,
+            Shape::Session { .. } => false,
+        };
+        let slot = layout.logged_slot(key).ok_or_else(|| self.not_its_log(key))?;
+        if duplicates {
+            self.note_sequence(slot.tie as u32);
+        }
+        self.write_slot(slot, value, entry)
+    }
+
+    #[cold]
+    fn not_its_log(&self, key: &[u8]) -> Error {
+        let message = format!(
+            "a key of {} bytes is too short to have the times that the store {:?} needs",
+            key.len(),
+            self.spec.name
+        );
+        Error::new(ErrorKind::Topic, message)
+            .advise("The topic was written for another kind of store. Give this one a new name")
+    }
+}

@@ -1,0 +1,119 @@
+//! Plain keys, and their expiry.
+//!
+//! A TTL needs no index. Every key in the store was written within about one TTL, so passes over
+//! all of it, a fixed number of times per TTL, cost a constant for each write.
+
+use millbeck_core::{Error, Timestamp};
+
+use super::{ByteStore, Entry, View};
+use crate::changes::Stamp;
+use crate::layout::{BEFORE_TIME, LocalKey, Now};
+use crate::range::KeyRange;
+use crate::scan::{Scan, Selection};
+
+const PASSES_PER_TTL: u32 = 10;
+/// The least and the most that one slice reads, in bytes.
+const SLICE_BYTES: (usize, usize) = (32 << 10, 4 << 20);
+/// What a row counts for beyond its bytes.
+const ROW_BYTES: usize = 64;
+/// Slices read this many times what was written meanwhile, so that they outrun any writer.
+const READS_PER_WRITE: usize = 4;
+
+/// The search for expired keys.
+pub(super) struct Sweep {
+    /// When the next pass begins, by the TTL's clock.
+    due: Option<Timestamp>,
+    pass: Option<Pass>,
+    written_bytes: usize,
+}
+
+impl Default for Sweep {
+    fn default() -> Self {
+        Self { due: Some(BEFORE_TIME), pass: None, written_bytes: 0 }
+    }
+}
+
+struct Pass {
+    rest: Selection,
+    began: Timestamp,
+    /// No key that it has left, or that is written from now on, is older.
+    oldest: Timestamp,
+}
+
+impl ByteStore {
+    /// Passes the key's value, if it has a live one, to `read`.
+    #[inline]
+    pub fn get<T>(
+        &self,
+        view: View,
+        key: &[u8],
+        now: Now,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>, Error> {
+        let live = |stored: &[u8]| self.spec.layout.live_value(stored, now).map(read);
+        Ok(self.read(view, key, live)?.flatten())
+    }
+
+    /// Sets a key's value in the open epoch, or with `None` deletes it.
+    #[inline]
+    pub fn put(
+        &mut self,
+        key: &[u8],
+        value: Option<&[u8]>,
+        stamp: &Stamp,
+        now: Now,
+    ) -> Result<(), Error> {
+        let Some((ttl, value)) = self.spec.layout.ttl.zip(value) else {
+            return self.write(key, value, Entry::Open(stamp));
+        };
+        self.sweep.written_bytes += ROW_BYTES + key.len() + value.len();
+        let written = ttl.clock(now).unwrap_or(stamp.timestamp);
+        let mut stored = LocalKey::from_slice(value);
+        stored.extend_from_slice(&written.as_millis().to_be_bytes());
+        self.write(key, Some(&stored), Entry::Open(stamp))
+    }
+
+    /// When by the wall clock there is sweeping to do, unless that depends on stream time or is never.
+    pub fn next_sweep(&self) -> Option<Timestamp> {
+        self.spec.layout.ttl.filter(|ttl| ttl.by_wall_clock).and(self.sweep.due)
+    }
+
+    /// Deletes the expired keys in a short stretch of the store, if a pass is due. Tells whether one was.
+    pub fn sweep(&mut self, now: Now) -> Result<bool, Error> {
+        let Some(ttl) = self.spec.layout.ttl else { return Ok(false) };
+        let written_bytes = std::mem::take(&mut self.sweep.written_bytes);
+        let is_due = |time: &Timestamp| self.sweep.due.is_some_and(|due| due <= *time);
+        let Some(time) = ttl.clock(now).filter(is_due) else { return Ok(false) };
+        let mut pass = self.sweep.pass.take().unwrap_or_else(|| Pass {
+            rest: Selection::plain(KeyRange::default()),
+            began: time,
+            oldest: time,
+        });
+        let mut allowance = (SLICE_BYTES.0 + READS_PER_WRITE * written_bytes).min(SLICE_BYTES.1);
+        let mut expired = Vec::new();
+        for row in Scan::new(self, View::Latest, pass.rest.clone(), None) {
+            let (key, stored) = row?;
+            allowance = allowance.saturating_sub(ROW_BYTES + key.len() + stored.len());
+            if allowance == 0 {
+                pass.rest.pass(&key, false);
+            }
+            match self.spec.layout.split_value(&stored).1 {
+                Some(written) if ttl.has_expired(written, now) => expired.push(key),
+                written => pass.oldest = pass.oldest.min(written.unwrap_or(time)),
+            }
+            if allowance == 0 {
+                break;
+            }
+        }
+        if allowance == 0 {
+            self.sweep.pass = Some(pass);
+        } else {
+            let due = (pass.oldest + ttl.span).max(pass.began + ttl.span / PASSES_PER_TTL);
+            // At the end of time no later moment comes, and nothing more can expire.
+            self.sweep.due = Some(due).filter(|&due| due > pass.began);
+        }
+        let stamp = Stamp { timestamp: time, ..Stamp::default() };
+        expired.iter().try_for_each(|key| self.write(key, None, Entry::Open(&stamp)))?;
+        Ok(true)
+    }
+}

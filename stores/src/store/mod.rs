@@ -1,0 +1,382 @@
+//! The layers, and how writes move through them. The modules below add each kind's own reads and
+//! writes, and the changelog's bytes.
+
+mod changelog;
+mod key_value;
+mod slots;
+mod versioned;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use millbeck_core::{Batch, Error, ErrorKind, Timestamp};
+
+pub use self::changelog::Logged;
+use self::key_value::Sweep;
+pub use self::versioned::{Placement, RawVersion};
+use crate::base::{Base, Stretch};
+use crate::changes::{Changes, PendingChange, Stamp};
+use crate::layer::{Hashed, Layer};
+use crate::layout::{Now, Progress};
+use crate::mark::{Mark, write_bookmark};
+use crate::range::{Blob, KeyRange};
+use crate::scan::{Rows, Scan, Selection, directed};
+use crate::spec::StoreSpec;
+use crate::state::{Backlog, Load};
+use crate::storage::{Saved, StoreCheckpoint};
+
+/// Which writes a read sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum View {
+    /// All of them: what the task's own processors see.
+    Latest,
+    /// Those that no abort can take back.
+    Committed,
+}
+
+/// Where a write enters.
+#[derive(Clone, Copy)]
+enum Entry<'a> {
+    Open(&'a Stamp),
+    /// It was read from the log, so it is committed already.
+    Restored,
+}
+
+/// The writes between two seals.
+#[derive(Default)]
+struct Epoch {
+    layer: Layer,
+    /// That of each row's last write.
+    timestamps: Vec<Timestamp>,
+    /// A versioned store's changelog records, which are not its rows.
+    journal: Batch<()>,
+    /// Log records behind these writes, where that is not one for each row.
+    records: usize,
+}
+
+impl Epoch {
+    #[inline]
+    fn load(&self) -> Load {
+        // The changelog's records are a second copy, until the commit is over.
+        let bytes = 2 * self.layer.bytes() + self.journal.size();
+        Load { bytes, records: self.layer.len().max(self.records) }
+    }
+}
+
+/// One task's part of one store, as bytes.
+pub struct ByteStore {
+    spec: StoreSpec,
+    open: Epoch,
+    sealed: Epoch,
+    /// Stays empty in an in-memory store, which commits straight to its base.
+    committed: Layer,
+    saving: Option<Arc<Layer>>,
+    base: Base,
+    /// As of the latest write, the last seal and the last commit.
+    progress: Progress,
+    sealed_progress: Progress,
+    committed_progress: Progress,
+    /// Where the committed data stands. `None` until the store is tied to a log.
+    mark: Option<Mark>,
+    /// Log records behind `committed`, and behind `saving`: what a crash would replay.
+    committed_records: usize,
+    saving_records: usize,
+    /// What is saved is of no use, and the next checkpoint replaces it.
+    wiped: bool,
+    /// `Some` while a processor watches the store.
+    changes: Option<Changes>,
+    sweep: Sweep,
+    /// How many there have been, and how many of those have been reported.
+    expired_writes: (u64, u64),
+}
+
+impl ByteStore {
+    /// An empty store.
+    pub fn new(spec: StoreSpec) -> Self {
+        Self {
+            base: if spec.is_persistent() { Base::Empty } else { Base::Memory(BTreeMap::new()) },
+            spec,
+            open: Epoch::default(),
+            sealed: Epoch::default(),
+            committed: Layer::default(),
+            saving: None,
+            progress: Progress::default(),
+            sealed_progress: Progress::default(),
+            committed_progress: Progress::default(),
+            mark: None,
+            committed_records: 0,
+            saving_records: 0,
+            wiped: false,
+            changes: None,
+            sweep: Sweep::default(),
+            expired_writes: (0, 0),
+        }
+    }
+
+    /// How the store is kept.
+    #[inline]
+    pub fn spec(&self) -> &StoreSpec {
+        &self.spec
+    }
+
+    #[inline]
+    fn layers(&self, view: View) -> impl Iterator<Item = &Layer> {
+        let uncommitted = if view == View::Latest { 0 } else { 2 };
+        let layers = [&self.open.layer, &self.sealed.layer, &self.committed];
+        let layers = layers.into_iter().skip(uncommitted).chain(self.saving.as_deref());
+        layers.filter(|layer| !layer.is_empty())
+    }
+
+    /// The times of the slots that there can be.
+    #[inline]
+    fn retained(&self, view: View) -> RangeInclusive<Timestamp> {
+        let progress = if view == View::Latest { self.progress } else { self.committed_progress };
+        self.spec.layout.horizon(progress)..=progress.time
+    }
+
+    /// Passes what is stored under a local key, expired or not, to `read`.
+    #[inline]
+    fn read<T>(
+        &self,
+        view: View,
+        key: &[u8],
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>, Error> {
+        let hashed = Hashed::new(key);
+        if let Some(value) = self.layers(view).find_map(|layer| layer.get(hashed)) {
+            return Ok(value.map(read));
+        }
+        let found = self.base.get(key, self.spec.layout.prefix_length(), read);
+        found.map_err(|cause| self.unreadable(cause))
+    }
+
+    /// The selected rows that have not expired.
+    pub fn scan(&self, view: View, mut selection: Selection, now: Now) -> Scan<'_> {
+        if self.spec.layout.retention().is_some() {
+            let (wanted, retained) = (&selection.times, self.retained(view));
+            selection.times =
+                *wanted.start().max(retained.start())..=*wanted.end().min(retained.end());
+        }
+        Scan::new(self, view, selection, Some(now))
+    }
+
+    /// What a scan merges: within each segment, the newest first. `times` must be retained.
+    pub(crate) fn sources(
+        &self,
+        view: View,
+        rows: &KeyRange,
+        times: &RangeInclusive<Timestamp>,
+        descending: bool,
+    ) -> anyhow::Result<Vec<Rows<'_>>> {
+        let (layout, mut sources) = (&self.spec.layout, Vec::new());
+        let prefix_length = layout.prefix_length();
+        let segment = |time: &Timestamp| if prefix_length > 0 { layout.segment(*time) } else { 0 };
+        for segment in segment(times.start())..=segment(times.end()) {
+            let local = if prefix_length > 0 { rows.in_segment(segment) } else { rows.clone() };
+            for layer in self.layers(view) {
+                for run in layer.runs(&local).into_iter().filter(|run| !run.is_empty()) {
+                    let rows = run.iter().map(move |&id| {
+                        let (key, value) = layer.row(id);
+                        Ok((Blob::from_slice(&key[prefix_length..]), value.map(Blob::from_slice)))
+                    });
+                    sources.push(directed(rows, descending));
+                }
+            }
+            let stretch = Stretch { segment, prefix_length, rows, local };
+            sources.extend(self.base.rows(stretch, descending)?);
+        }
+        Ok(sources)
+    }
+
+    #[cold]
+    pub(crate) fn unreadable(&self, cause: anyhow::Error) -> Error {
+        if let Base::File(snapshot) = &self.base {
+            snapshot.damage.note(&cause);
+        }
+        Error::new(ErrorKind::Storage, format!("cannot read the store {:?}", self.spec.name))
+            .caused_by(cause)
+            .advise("Check the disk and restart: a damaged file is rebuilt from the changelog")
+    }
+
+    /// Sets what is stored under a local key, or with `None` deletes it.
+    #[inline]
+    fn write(&mut self, key: &[u8], value: Option<&[u8]>, entry: Entry<'_>) -> Result<(), Error> {
+        let Entry::Open(stamp) = entry else {
+            self.apply(key, value);
+            return Ok(());
+        };
+        let hashed = Hashed::new(key);
+        if self.changes.is_some() {
+            self.note_change(key, hashed, value, stamp)?;
+        }
+        let row = self.open.layer.put(hashed, value);
+        match self.open.timestamps.get_mut(row as usize) {
+            Some(timestamp) => *timestamp = stamp.timestamp,
+            None => self.open.timestamps.push(stamp.timestamp),
+        }
+        Ok(())
+    }
+
+    fn note_change(
+        &mut self,
+        key: &[u8],
+        hashed: Hashed<'_>,
+        value: Option<&[u8]>,
+        stamp: &Stamp,
+    ) -> Result<(), Error> {
+        let layout = self.spec.layout;
+        let (row, new) = (self.open.layer.find(hashed), value.map(|new| layout.split_value(new).0));
+        if row.zip(self.changes.as_mut()).is_some_and(|(row, all)| all.amend(row, new, stamp)) {
+            return Ok(());
+        }
+        let old =
+            self.read(View::Latest, key, |old| Blob::from_slice(layout.split_value(old).0))?;
+        let cached_row = self.spec.cached.then(|| row.unwrap_or(self.open.layer.len() as u32));
+        let key = &key[layout.prefix_length()..];
+        self.changes.get_or_insert_default().push(cached_row, key, old, new, stamp);
+        Ok(())
+    }
+
+    #[inline]
+    fn apply(&mut self, key: &[u8], value: Option<&[u8]>) {
+        match (&mut self.base, value) {
+            (Base::Memory(map), Some(value)) => {
+                map.insert(Blob::from_slice(key), Blob::from_slice(value));
+            }
+            (Base::Memory(map), None) => drop(map.remove(key)),
+            _ => drop(self.committed.put(Hashed::new(key), value)),
+        }
+    }
+
+    /// Starts to keep changes for [`take_changes`](Self::take_changes), until the next rollback.
+    /// Tells whether it had not started already.
+    pub fn watch(&mut self) -> bool {
+        let first = self.changes.is_none();
+        self.changes.get_or_insert_default();
+        first
+    }
+
+    /// Whether there are changes to hand on: cached ones count only when `committing`.
+    #[inline]
+    pub fn has_changes(&self, committing: bool) -> bool {
+        (committing || !self.spec.cached)
+            && self.changes.as_ref().is_some_and(|all| !all.is_empty())
+    }
+
+    /// The changes since the last call, in the order of their last writes.
+    pub fn take_changes(&mut self) -> Vec<PendingChange> {
+        self.changes.as_mut().map(Changes::take).unwrap_or_default()
+    }
+
+    /// Ends the open epoch, and gives its changelog records. The previous epoch must have been
+    /// committed or rolled back, and the changes taken.
+    pub fn seal(&mut self) -> Logged {
+        debug_assert!(self.sealed.layer.is_empty() && !self.has_changes(true));
+        mem::swap(&mut self.open, &mut self.sealed);
+        self.sealed_progress = self.progress;
+        self.logged()
+    }
+
+    /// Makes the sealed epoch permanent.
+    pub fn commit(&mut self) {
+        let mut sealed = mem::take(&mut self.sealed);
+        sealed.layer.iter().for_each(|(key, value)| self.apply(key, value));
+        self.count_committed(self.sealed_progress, sealed.load().records);
+        sealed.layer.clear();
+        self.sealed = Epoch { layer: sealed.layer, ..Epoch::default() };
+    }
+
+    fn count_committed(&mut self, progress: Progress, records: usize) {
+        self.committed_progress = progress;
+        let Base::Memory(map) = &mut self.base else {
+            self.committed_records += records;
+            return;
+        };
+        let first = self.spec.layout.first_segment(progress);
+        let first_key = first.to_be_bytes();
+        if first > 0 && map.first_key_value().is_some_and(|(key, _)| key[..] < first_key[..]) {
+            *map = map.split_off(&first_key[..]);
+        }
+    }
+
+    /// Forgets every write that is not committed.
+    pub fn roll_back(&mut self) {
+        (self.open, self.sealed, self.changes, self.sweep) = Default::default();
+        (self.progress, self.sealed_progress) = (self.committed_progress, self.committed_progress);
+    }
+
+    /// Where the committed data stands in the log.
+    pub fn mark(&self) -> Option<&Mark> {
+        self.mark.as_ref()
+    }
+
+    /// Says where the committed data stands in the log.
+    pub fn set_mark(&mut self, mark: Mark) {
+        self.mark = Some(mark);
+    }
+
+    /// Moves the mark on in one of its partitions, and if given, its time too.
+    pub fn advance_mark(&mut self, place: usize, position: Option<i64>, as_of: Option<Timestamp>) {
+        let Some(mark) = &mut self.mark else { return };
+        if let Some((old, new)) = mark.positions.get_mut(place).zip(position) {
+            *old = new;
+        }
+        mark.as_of = as_of.map_or(mark.as_of, Timestamp::as_millis);
+    }
+
+    /// Whether the data was saved by a store of another kind, and so cannot be read as this one's.
+    pub fn has_other_layout(&self) -> bool {
+        self.mark.as_ref().is_some_and(|mark| mark.layout != self.spec.layout.to_string())
+    }
+
+    /// Empties the store. No checkpoint may be under way.
+    pub fn wipe(&mut self) {
+        *self = Self { wiped: true, ..Self::new(self.spec.clone()) };
+    }
+
+    /// What the store holds in memory that is not yet in its base.
+    #[inline]
+    pub fn backlog(&self) -> Backlog {
+        // Only a persistent store has a bound on replay: the others always start from nothing.
+        let replayed = usize::from(self.spec.is_persistent());
+        let uncommitted = |load: Load| Load { records: load.records * replayed, ..load };
+        let cached = Load { bytes: self.changes.as_ref().map_or(0, Changes::bytes), records: 0 };
+        let saving = |layer: &Layer| Load { bytes: layer.bytes(), records: self.saving_records };
+        Backlog {
+            open: uncommitted(self.open.load()) + cached,
+            sealed: uncommitted(self.sealed.load()),
+            committed: Load { bytes: self.committed.bytes(), records: self.committed_records },
+            saving: self.saving.as_deref().map_or(Load::default(), saving),
+        }
+    }
+
+    pub(crate) fn load(&mut self, Saved { base, mark, progress }: Saved) {
+        (self.base, self.mark, self.committed_progress) = (base, mark, progress);
+        self.roll_back();
+    }
+
+    pub(crate) fn is_saving(&self) -> bool {
+        self.saving.is_some()
+    }
+
+    pub(crate) fn begin_checkpoint(&mut self) -> StoreCheckpoint {
+        let layer = Arc::new(mem::take(&mut self.committed));
+        self.saving = Some(layer.clone());
+        self.saving_records = mem::take(&mut self.committed_records);
+        let first_segment = self.spec.layout.first_segment(self.committed_progress);
+        StoreCheckpoint {
+            spec: self.spec.clone(),
+            layer,
+            bookmark: write_bookmark(self.mark.as_ref(), self.committed_progress),
+            wipe: mem::take(&mut self.wiped),
+            // Another layout numbers its segments in its own way.
+            first_segment: if self.has_other_layout() { 0 } else { first_segment },
+        }
+    }
+
+    pub(crate) fn finish_checkpoint(&mut self, saved: Saved) {
+        (self.base, self.saving) = (saved.base, None);
+    }
+}

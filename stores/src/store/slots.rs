@@ -1,0 +1,111 @@
+//! Windows and sessions: rows that have a time, and go with their segment once that is past.
+
+use millbeck_core::{Error, Timestamp};
+
+use super::{ByteStore, Entry, View};
+use crate::changes::Stamp;
+use crate::layout::{Now, Slot};
+use crate::scan::Selection;
+
+/// Java's sequence numbers wrap here.
+const SEQUENCE_MASK: u32 = i32::MAX as u32;
+
+impl ByteStore {
+    /// Passes the slot's value, if it has one that is retained, to `read`. One point lookup.
+    #[inline]
+    pub fn get_slot<T>(
+        &self,
+        view: View,
+        slot: Slot<'_>,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>, Error> {
+        if !self.retained(view).contains(&slot.time) {
+            return Ok(None);
+        }
+        self.read(view, &self.spec.layout.local_key(slot), read)
+    }
+
+    /// Sets a slot's value in the open epoch, or with `None` deletes it. As in Java, a slot that has
+    /// expired is logged like any other, and is never read.
+    #[inline]
+    pub fn put_slot(
+        &mut self,
+        slot: Slot<'_>,
+        value: Option<&[u8]>,
+        stamp: &Stamp,
+    ) -> Result<(), Error> {
+        if value.is_some() && slot.time < *self.retained(View::Latest).start() {
+            self.note_expired_write(slot.time);
+        }
+        self.write_slot(slot, value, Entry::Open(stamp))
+    }
+
+    /// Adds a value to a window, after those that it has.
+    pub fn put_duplicate(
+        &mut self,
+        key: &[u8],
+        start: Timestamp,
+        value: Option<&[u8]>,
+        stamp: &Stamp,
+    ) -> Result<(), Error> {
+        let sequence = (self.progress.sequence.unwrap_or(0) + 1) & SEQUENCE_MASK;
+        self.progress.sequence = Some(sequence);
+        self.put_slot(Slot { key, time: start, tie: sequence.into() }, value, stamp)
+    }
+
+    /// Deletes each of a window's values.
+    pub fn delete_duplicates(
+        &mut self,
+        key: &[u8],
+        start: Timestamp,
+        stamp: &Stamp,
+    ) -> Result<(), Error> {
+        let rows = self.scan(View::Latest, Selection::of_key(key, start..=start), Now::default());
+        let ties = rows.map(|row| Ok(self.spec.layout.times(&row?.0).1));
+        let ties: Vec<i64> = ties.collect::<Result<_, Error>>()?;
+        ties.into_iter()
+            .try_for_each(|tie| self.put_slot(Slot { key, time: start, tie }, None, stamp))
+    }
+
+    /// Counts each, and logs ever fewer.
+    #[cold]
+    pub(super) fn note_expired_write(&mut self, time: Timestamp) {
+        self.expired_writes.0 += 1;
+        if self.expired_writes.0.is_power_of_two() {
+            tracing::warn!(
+                store = &*self.spec.name,
+                so_far = self.expired_writes.0,
+                "dropped a write for the time {time}: the store has seen {}, and retains from {}",
+                self.progress.time,
+                self.retained(View::Latest).start()
+            );
+        }
+    }
+
+    /// The number of writes dropped as expired since the last call.
+    pub fn take_expired_writes(&mut self) -> u64 {
+        let (all, taken) = &mut self.expired_writes;
+        *all - std::mem::replace(taken, *all)
+    }
+
+    #[inline]
+    pub(super) fn write_slot(
+        &mut self,
+        slot: Slot<'_>,
+        value: Option<&[u8]>,
+        entry: Entry<'_>,
+    ) -> Result<(), Error> {
+        self.progress.time = self.progress.time.max(slot.time);
+        self.write(&self.spec.layout.local_key(slot), value, entry)
+    }
+
+    /// Keeps new duplicates clear of a logged one. Java counts from 1 again at each start, so the
+    /// highest number need not be the last; one that is far lower has wrapped.
+    pub(super) fn note_sequence(&mut self, sequence: u32) {
+        let ahead =
+            |latest: u32| sequence.wrapping_sub(latest) & SEQUENCE_MASK <= SEQUENCE_MASK / 2;
+        if self.progress.sequence.is_none_or(ahead) {
+            self.progress.sequence = Some(sequence & SEQUENCE_MASK);
+        }
+    }
+}

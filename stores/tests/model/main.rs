@@ -1,0 +1,82 @@
+//! Every kind of store against a plain model, through commits, aborts, checkpoints, crashes and restores.
+
+mod backend;
+mod plain;
+mod world;
+
+use std::time::Duration;
+
+use millbeck_stores::{Layout, Shape, Ttl};
+
+use crate::world::{Place, World};
+
+/// Longer than a segment, so that reads span several.
+const RETENTION: Duration = Duration::from_secs(150);
+
+fn agrees(layout: Layout) {
+    let seeds = std::env::var("MODEL_SEEDS").map_or(12, |seeds| seeds.parse().unwrap());
+    for seed in 0..seeds {
+        for place in [Place::File, Place::Memory, Place::Backend] {
+            println!("seed {seed}, {place:?}");
+            World::new(layout, place, seed).run(500);
+        }
+    }
+}
+
+fn window(duplicates: bool) -> Layout {
+    Layout::plain(Shape::Window { size: Duration::from_secs(1), retention: RETENTION, duplicates })
+}
+
+#[test]
+fn key_value() {
+    agrees(Layout::plain(Shape::KeyValue));
+}
+
+#[test]
+fn timestamped_key_value() {
+    agrees(Layout { timestamped: true, ..Layout::plain(Shape::KeyValue) });
+}
+
+#[test]
+fn key_value_with_a_ttl_by_stream_time() {
+    agrees(Layout { ttl: Some(Ttl::stream_time(RETENTION)), ..Layout::plain(Shape::KeyValue) });
+}
+
+#[test]
+fn timestamped_key_value_with_a_ttl_by_the_wall_clock() {
+    agrees(Layout {
+        shape: Shape::KeyValue,
+        timestamped: true,
+        ttl: Some(Ttl::wall_clock(RETENTION)),
+    });
+}
+
+#[test]
+fn windows() {
+    agrees(window(false));
+}
+
+#[test]
+fn timestamped_windows() {
+    agrees(Layout { timestamped: true, ..window(false) });
+}
+
+#[test]
+fn windows_with_duplicates() {
+    agrees(window(true));
+}
+
+#[test]
+fn sessions() {
+    agrees(Layout::plain(Shape::Session { retention: RETENTION }));
+}
+
+#[test]
+fn versions() {
+    agrees(Layout::plain(Shape::Versioned { retention: RETENTION }));
+}
+
+#[test]
+fn versions_with_no_history() {
+    agrees(Layout::plain(Shape::Versioned { retention: Duration::ZERO }));
+}

@@ -1,8 +1,10 @@
 //! The Processor API, on the test driver.
 
 mod errors;
+mod java_stores;
 mod processors;
 mod serdes;
+mod store_kinds;
 mod stores;
 mod time;
 #[path = "../support/topologies.rs"]

@@ -1,65 +1,12 @@
 //! A store must agree with its committed changelog, whatever has happened to that.
 
-use millbeck::serdes::{Nullable, Utf8};
-use millbeck::{ErrorKind, Headers, Node, Record, StoreBuilder, Topology};
+use millbeck::serdes::Utf8;
+use millbeck::{ErrorKind, Node, Topology};
 use rdkafka::producer::Producer;
 
 use crate::bed::*;
 use crate::kafka::{Raw, blocking, send};
 use crate::topologies::*;
-
-pub fn from_vector(record: &serde_json::Value, decode: fn(&str) -> Vec<u8>) -> Raw {
-    let headers = record["headers"].as_array().unwrap().iter();
-    let headers: Headers = headers
-        .map(|pair| {
-            (pair[0].as_str().unwrap(), pair[1].as_str().map(|text| hex::decode(text).unwrap()))
-        })
-        .collect();
-    let (key, value) = (record["key"].as_str().map(decode), record["value"].as_str().map(decode));
-    Record::new(key, value, at(record["timestamp"].as_i64().unwrap())).with_headers(headers)
-}
-
-#[tokio::test]
-async fn the_changelog_and_the_committed_offset_are_javas() {
-    let (bed, scenario) = (Bed::kafka(), &vectors()["scenarios"]["key-value"]);
-    let input = bed.topic("in", 1).await;
-    let mut builder = Topology::builder();
-    let store = builder.store(StoreBuilder::key_value("plain", Utf8, Nullable(Utf8)));
-    let source = builder.source(&*input, Utf8, Nullable(Utf8));
-    let mut node = builder.processor("put", source);
-    let plain = node.attach(&store);
-    let _: Node<()> = node.build(run(plain, |plain, ctx, record: Record<_, _>| {
-        ctx.store(*plain).put(&record.key, &record.value)
-    }));
-    let application = bed.start(&builder.build().unwrap()).await;
-
-    let mut expected = Vec::new();
-    for step in scenario["steps"].as_array().unwrap() {
-        bed.produce(&input, [from_vector(&step["input"], |text| text.into())]).await;
-        within(application.drain()).await.unwrap();
-        let wrote = step["wrote"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|record| record["topic"] == "key-value-plain-changelog");
-        expected.extend(wrote.map(|record| from_vector(record, |text| hex::decode(text).unwrap())));
-    }
-    application.close().await.unwrap();
-    let changelog = bed.name("plain-changelog");
-    assert_eq!((expected.len(), bed.records(&changelog).await), (6, expected));
-    assert_eq!(
-        serde_json::json!(bed.broker().topic_settings(&changelog).await),
-        scenario["internalTopics"][0]["config"]
-    );
-    let (offset, metadata) = bed.broker().committed(&bed.id, &input).await;
-    assert_eq!(
-        serde_json::json!([offset, metadata]),
-        serde_json::json!([
-            scenario["committed"][0]["offset"],
-            scenario["committed"][0]["metadata"]
-        ])
-    );
-}
 
 async fn with_changelog(settings: &[(&str, &str)]) -> (Bed, String, String, String) {
     let bed = Bed::kafka();

@@ -136,30 +136,3 @@ async fn a_rollback_before_the_first_commit_does_not_move_latest_on() {
     finish(application).await;
     assert_eq!(bed.values(&output).await, ["after"]);
 }
-
-#[tokio::test]
-async fn a_damaged_page_is_never_skipped_as_a_bad_record() {
-    let bed = Bed::memory();
-    let (input, output) = bed.in_and_out(1).await;
-    let (topology, _) = counting(&input, &output, counts_store());
-    bed.produce_keys(&input, 3000, 1).await;
-    finish(bed.start(&topology).await).await;
-
-    // A page starts with four bytes of its own, and then the offsets of its keys and values.
-    let path = bed.state.path().join(&bed.id).join("millbeck/0_0.redb");
-    let mut file = std::fs::read(&path).unwrap();
-    let pages =
-        file.chunks_mut(4096).filter(|page| page.windows(10).any(|keys| keys == b"k1234k1235"));
-    assert!(pages.map(|page| page[4..600].fill(0x7f)).count() > 0);
-    std::fs::write(&path, file).unwrap();
-
-    bed.produce(&input, [raw("k1234", "", 1)]).await;
-    let application = bed
-        .start_with(&topology, |config| config.error_policy(millbeck::ErrorPolicy::skip()))
-        .await;
-    let error = within(application.drain()).await.unwrap_err();
-    assert_eq!(
-        (error.kind(), error.offset(), application.stats().skipped),
-        (millbeck::ErrorKind::Storage, Some(3000), 0)
-    );
-}

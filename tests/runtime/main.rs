@@ -17,13 +17,19 @@ mod bed;
 mod brokers;
 mod changelogs;
 mod crashes;
+#[path = "../support/every_store.rs"]
+mod every_store;
 mod faults;
 mod fencing;
 mod kafka;
+mod kinds;
 mod process;
 mod processing;
+mod read_only;
+mod state;
 mod time;
 mod topics;
 #[path = "../support/topologies.rs"]
 #[allow(dead_code, reason = "shared with the other test programs")]
 mod topologies;
+mod vectors;

@@ -181,7 +181,7 @@ async fn memory_pressure_forces_commits_and_checkpoints(bed: Bed) {
     let (topology, _) = counting(&input, &output, counts_store());
     let application = bed
         .start_with(&topology, |config| {
-            rarely_committing(config).set("statestore.uncommitted.max.bytes", 20_000)
+            rarely_committing(config).set("statestore.uncommitted.max.bytes", 10_000)
         })
         .await;
     until(async || application.stats().processed == 6000).await;

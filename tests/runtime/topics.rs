@@ -4,8 +4,8 @@ use millbeck::serdes::{I64, Utf8};
 use millbeck::{ConfigBuilder, ErrorKind, OffsetReset, Sink, Topology};
 
 use crate::bed::*;
-use crate::changelogs::from_vector;
 use crate::topologies::*;
+use crate::vectors::from_vector;
 
 fn watchful(config: ConfigBuilder) -> ConfigBuilder {
     config.set("topics.check.interval.ms", 100)

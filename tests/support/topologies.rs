@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 
 use millbeck::serdes::{I64, Utf8};
 use millbeck::{
-    Change, Context, KeyValue, Node, Processor, Record, Result, Store, StoreBuilder, Timestamp,
-    Topic, Topology, TopologyBuilder,
+    Change, Context, KeyValue, Node, Processor, Record, Result, Store, StoreBuilder, StoreKind,
+    TestDriver, Timestamp, Topic, Topology, TopologyBuilder,
 };
 
 pub type Text = Record<String, String>;
@@ -128,4 +128,14 @@ pub fn counting(
     let counted = count(&mut builder, source, &store);
     builder.sink(output, counted, Utf8, I64);
     (builder.build().unwrap(), store)
+}
+
+/// A driver whose one processor does nothing with its one store.
+pub fn driver_with<S: StoreKind>(store: StoreBuilder<S>) -> (TestDriver, Store<S>) {
+    let mut builder = Topology::builder();
+    let (store, source) = (builder.store(store), builder.source("in", Utf8, Utf8));
+    let mut node = builder.processor("idle", source);
+    node.attach(&store);
+    let _: Node<()> = node.build(run((), |(), _, _: Text| Ok(())));
+    (TestDriver::new(&builder.build().unwrap()).unwrap(), store)
 }

@@ -114,6 +114,7 @@ impl<K, V> DoubleEndedIterator for Entries<'_, K, V> {
 /// A place in a store. It borrows nothing, so the loop around it can write and forward, and a
 /// processor can keep it from one call to the next. Each step costs a seek, and sees the writes made
 /// ahead of it.
+#[derive(Clone, Debug)]
 pub struct Cursor<S> {
     pub(super) store: S,
     pub(super) rest: Selection,

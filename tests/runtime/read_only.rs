@@ -1,0 +1,145 @@
+//! Global stores, and stores that are fed by their own topic.
+
+use millbeck::serdes::Utf8;
+use millbeck::{ErrorKind, Record, StoreBuilder, Topology};
+
+use crate::bed::*;
+use crate::topologies::*;
+
+on_both_clusters!(
+    a_global_store_is_loaded_first_and_kept_current,
+    a_fed_store_is_restored_only_up_to_its_committed_offset,
+    a_topic_that_is_missing_or_not_copartitioned_is_refused,
+);
+
+/// Writes the row of each input's key, or "-".
+fn lookup(bed: &Bed, global: bool) -> Topology {
+    let (mut builder, rows) = (Topology::builder(), StoreBuilder::key_value("rows", Utf8, Utf8));
+    let store = if global {
+        builder.global_store(&bed.name("rows"), rows)
+    } else {
+        builder.read_only_store(&bed.name("rows"), rows)
+    };
+    let source = builder.source(bed.name("in"), Utf8, Utf8);
+    let mut node = builder.processor("lookup", source);
+    let rows = node.attach(&store);
+    let found = node.build(run(rows, |rows, ctx, record: Text| {
+        let row = ctx.store(*rows).get(&record.key)?;
+        ctx.forward(record.with_value(row.unwrap_or("-".into())))
+    }));
+    builder.sink(bed.name("out"), found, Utf8, Utf8);
+    builder.build().unwrap()
+}
+
+async fn a_global_store_is_loaded_first_and_kept_current(mut bed: Bed) {
+    let ((input, output), rows) = (bed.in_and_out(1).await, bed.topic("rows", 3).await);
+    let topology = lookup(&bed, true);
+    let ask = async |bed: &Bed, keys: &[&str]| {
+        bed.produce(&input, keys.iter().map(|key| raw(key, "", 1))).await
+    };
+    bed.produce(&rows, (0..9000).map(|index| raw(&format!("k{index}"), format!("v{index}"), 5)))
+        .await;
+    bed.produce(&rows, [Record::new(None, Some(b"no key".to_vec()), at(5))]).await;
+    ask(&bed, &["k8999", "k8998", "k8997", "new"]).await;
+    let application = bed.start(&topology).await;
+    within(application.drain()).await.unwrap();
+
+    bed.produce(&rows, [raw("new", "now", 6), raw("k1", "", 6).with_value(None)]).await;
+    within(application.drain()).await.unwrap();
+    ask(&bed, &["new", "k1"]).await;
+    assert_eq!(finish(application).await.restored, 9001);
+
+    bed.produce(&rows, [raw("k2", "changed", 7)]).await;
+    ask(&bed, &["k2", "new"]).await;
+    assert_eq!(finish(bed.start(&topology).await).await.restored, 1);
+    bed.lose_state();
+    ask(&bed, &["k1", "k2"]).await;
+    assert_eq!(finish(bed.start(&topology).await).await.restored, 9004);
+    assert_eq!(
+        bed.values(&output).await,
+        ["v8999", "v8998", "v8997", "-", "now", "-", "changed", "now", "-", "changed"]
+    );
+}
+
+async fn a_fed_store_is_restored_only_up_to_its_committed_offset(mut bed: Bed) {
+    let ((input, output), rows) = (bed.in_and_out(1).await, bed.topic("rows", 1).await);
+    let (topology, mut restored) = (lookup(&bed, false), Vec::new());
+    for round in 1..=4 {
+        // The question comes between the last round's row and this one's.
+        bed.produce(&input, [raw("k", "", round * 10)]).await;
+        bed.produce(&rows, [raw("k", round.to_string(), round * 10 + 5)]).await;
+        restored.push(finish(bed.start(&topology).await).await.restored);
+        if round == 2 {
+            bed.lose_state();
+        }
+    }
+    assert_eq!(bed.values(&output).await, ["-", "1", "2", "3"]);
+    assert_eq!(restored, [0, 0, 2, 0]);
+}
+
+async fn a_topic_that_is_missing_or_not_copartitioned_is_refused(bed: Bed) {
+    bed.in_and_out(2).await;
+    for global in [true, false] {
+        let error = bed.try_start(&lookup(&bed, global), |config| config).await.unwrap_err();
+        assert_mentions(&error, &["do not exist", "-rows"]);
+    }
+    bed.topic("rows", 3).await;
+    let error = bed.try_start(&lookup(&bed, false), |config| config).await.unwrap_err();
+    assert_mentions(&error, &["\"rows\"", "has 3", "has 2"]);
+}
+
+#[tokio::test]
+async fn a_global_store_follows_new_partitions_and_passes_over_aborted_records() {
+    use rdkafka::producer::Producer;
+
+    let bed = Bed::kafka();
+    let ((input, output), rows) = (bed.in_and_out(1).await, bed.topic("rows", 1).await);
+    let (kafka, id, topic) = (bed.broker().clone(), bed.id.clone(), rows.clone());
+    crate::kafka::blocking(move || {
+        let producer = kafka.transactional(&id);
+        crate::kafka::send(&producer, &topic, &raw("aborted", "seen", 1));
+        producer.flush(PATIENCE).unwrap();
+        producer.abort_transaction(PATIENCE).unwrap();
+    })
+    .await;
+    let often = |config: millbeck::ConfigBuilder| config.set("topics.check.interval.ms", 100);
+    let application = bed.start_with(&lookup(&bed, true), often).await;
+    within(application.drain()).await.unwrap();
+
+    bed.broker().grow_topic(&rows, 4).await;
+    let key = (0..)
+        .map(|n| format!("k{n}"))
+        .find(|key| millbeck::partition_for_key(key.as_bytes(), 4) == 3)
+        .unwrap();
+    bed.produce(&rows, [raw(&key, "found", 1)]).await;
+    until(async || {
+        bed.produce(&input, [raw("aborted", "", 1), raw(&key, "", 1)]).await;
+        within(application.drain()).await.unwrap();
+        bed.values(&output).await.ends_with(&["-".into(), "found".into()])
+    })
+    .await;
+    application.close().await.unwrap();
+    let stats = finish(bed.start(&lookup(&bed, true)).await).await;
+    assert_eq!((stats.restored, stats.rebuilt_stores), (0, 0));
+}
+
+#[tokio::test]
+async fn a_global_topic_with_another_kinds_keys_stops_the_application() {
+    let bed = Bed::memory();
+    let (input, rows) = (bed.topic("in", 1).await, bed.topic("rows", 1).await);
+    let mut builder = Topology::builder();
+    let retention = std::time::Duration::from_secs(1);
+    let store = builder.global_store(&rows, StoreBuilder::session("rows", Utf8, Utf8, retention));
+    let source = builder.source(input, Utf8, Utf8);
+    let mut node = builder.processor("idle", source);
+    node.attach(&store);
+    let _: millbeck::Node<()> = node.build(run((), |(), _, _: Text| Ok(())));
+    let application = bed.start(&builder.build().unwrap()).await;
+    within(application.drain()).await.unwrap();
+    bed.produce(&rows, [raw("short", "", 1)]).await;
+    let error = within(application.failed()).await;
+    assert_eq!(
+        (error.kind(), error.topic(), error.offset()),
+        (ErrorKind::Topic, Some(&*rows), Some(0))
+    );
+}

@@ -1,0 +1,186 @@
+//! What each kind of store writes to the broker, beside what Kafka Streams wrote for the same input.
+
+use std::time::Duration;
+
+use millbeck::serdes::{Nullable, Utf8};
+use millbeck::{
+    Node, Record, Result, StoreBuilder, StoreKind, Timestamp, Timestamped, Topology,
+    TopologyBuilder,
+};
+use serde_json::{Value, json};
+
+use crate::bed::*;
+use crate::kafka::Raw;
+use crate::topologies::*;
+
+type Row = Record<String, Option<String>>;
+type Write<S> = fn(&mut <S as StoreKind>::View<'_>, &Row) -> Result<()>;
+
+const SIZE: Duration = Duration::from_secs(1);
+const RETENTION: Duration = Duration::from_secs(5);
+
+pub fn from_vector(record: &Value, decode: fn(&str) -> Vec<u8>) -> Raw {
+    let headers = record["headers"].as_array().unwrap().iter();
+    let headers = headers.map(|pair| {
+        (pair[0].as_str().unwrap(), pair[1].as_str().map(|text| hex::decode(text).unwrap()))
+    });
+    let (key, value) = (record["key"].as_str().map(decode), record["value"].as_str().map(decode));
+    Record::new(key, value, at(record["timestamp"].as_i64().unwrap()))
+        .with_headers(headers.collect())
+}
+
+fn write<S: StoreKind + Sync>(
+    builder: &mut TopologyBuilder,
+    rows: &Node<Row>,
+    store: StoreBuilder<S>,
+    write: Write<S>,
+) {
+    let store = builder.store(store);
+    let mut node = builder.processor(store.name(), rows.clone());
+    let state = (node.attach(&store), write);
+    let _: Node<()> =
+        node.build(run(state, |(store, write), ctx, row: Row| write(&mut ctx.store(*store), &row)));
+}
+
+fn earlier(row: &Row) -> Timestamped<Option<String>> {
+    Timestamped { value: row.value.clone(), timestamp: row.timestamp - Duration::from_millis(1) }
+}
+
+fn start(row: &Row) -> Timestamp {
+    at(row.timestamp.as_millis() / 1000 * 1000)
+}
+
+/// Plays a scenario, and compares each changelog with Java's after `depart` has edited that.
+async fn compare(
+    name: &str,
+    wire: fn(&mut TopologyBuilder, &Node<Row>),
+    depart: fn(&str, &mut Vec<Raw>),
+) {
+    let (mut bed, scenario) = (Bed::kafka(), &vectors()["scenarios"][name]);
+    let (input, steps) = (bed.topic("in", 1).await, scenario["steps"].as_array().unwrap());
+    let mut builder = Topology::builder();
+    let rows = builder.source(&*input, Utf8, Nullable(Utf8));
+    wire(&mut builder, &rows);
+    let (topology, defaults) = (builder.build().unwrap(), bed.sibling());
+    defaults.start(&topology).await.close().await.unwrap();
+    // The records are from 1970, so with Java's settings the broker would delete them meanwhile.
+    let topics = scenario["internalTopics"].as_array().unwrap();
+    let short = |topic: &Value| topic["topic"].as_str().unwrap()[name.len() + 1..].to_owned();
+    for topic in topics {
+        let policy = topic["config"]["cleanup.policy"].as_str().unwrap();
+        let kept = [
+            ("cleanup.policy", policy),
+            ("retention.ms", "-1"),
+            ("min.compaction.lag.ms", "9999999999999"),
+        ];
+        bed.broker().create_topic(&bed.name(&short(topic)), 1, &kept).await;
+    }
+    for run in steps.split(|step| step == "restart") {
+        let application = bed.start(&topology).await;
+        for step in run {
+            bed.produce(&input, [from_vector(&step["input"], |text| text.into())]).await;
+            within(application.drain()).await.unwrap();
+        }
+        application.close().await.unwrap();
+        bed.lose_state();
+    }
+    for topic in topics {
+        let wrote = steps.iter().filter_map(|step| step["wrote"].as_array()).flatten();
+        let wrote = wrote.filter(|record| record["topic"] == topic["topic"]);
+        let mut expected: Vec<Raw> =
+            wrote.map(|record| from_vector(record, |text| hex::decode(text).unwrap())).collect();
+        assert_eq!(expected.len(), 6);
+        let short = &short(topic);
+        depart(short, &mut expected);
+        assert_eq!(bed.records(&bed.name(short)).await, expected, "{short}");
+        assert_eq!(
+            json!(bed.broker().topic_settings(&defaults.name(short)).await),
+            topic["config"]
+        );
+    }
+    let (offset, metadata) = bed.broker().committed(&bed.id, &input).await;
+    let committed = &scenario["committed"][0];
+    assert_eq!(json!([offset, metadata]), json!([committed["offset"], committed["metadata"]]));
+}
+
+#[tokio::test]
+async fn key_value_and_versioned_changelogs_are_javas() {
+    let wire = |builder: &mut TopologyBuilder, rows: &Node<Row>| {
+        let plain = StoreBuilder::key_value("plain", Utf8, Nullable(Utf8));
+        write(builder, rows, plain, |store, row| store.put(&row.key, &row.value));
+        let stamped = StoreBuilder::timestamped_key_value("stamped", Utf8, Nullable(Utf8));
+        write(builder, rows, stamped, |store, row| store.put(&row.key, &earlier(row)));
+        let versioned = StoreBuilder::versioned("versioned", Utf8, Nullable(Utf8), RETENTION);
+        write(builder, rows, versioned, |store, row| {
+            store.put(&row.key, earlier(row).timestamp, &row.value).map(drop)
+        });
+    };
+    // Compaction must leave a key's latest version: the put that was refused is not logged, and the
+    // latest follows the one that came out of order.
+    compare("key-value", wire, |topic, records| {
+        if topic == "versioned-changelog" {
+            records.pop();
+            records.insert(3, records[1].clone());
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn window_and_session_changelogs_are_javas() {
+    let wire = |builder: &mut TopologyBuilder, rows: &Node<Row>| {
+        let window = |name| StoreBuilder::window(name, Utf8, Nullable(Utf8), SIZE, RETENTION);
+        for store in [window("plain"), window("duplicates").with_duplicates()] {
+            write(builder, rows, store, |store, row| store.put(&row.key, start(row), &row.value));
+        }
+        let stamped =
+            StoreBuilder::timestamped_window("stamped", Utf8, Nullable(Utf8), SIZE, RETENTION);
+        write(builder, rows, stamped, |store, row| store.put(&row.key, start(row), &earlier(row)));
+        let session = StoreBuilder::session("session", Utf8, Nullable(Utf8), RETENTION);
+        write(builder, rows, session, |store, row| {
+            store.put(&row.key, start(row), start(row) + Duration::from_millis(10), &row.value)
+        });
+    };
+    // Java numbers duplicates from 1 again after the restart, and so overwrites its first.
+    compare("window", wire, |topic, records| {
+        if topic == "duplicates-changelog" {
+            records[3..]
+                .iter_mut()
+                .for_each(|record| *record.key.as_mut().unwrap().last_mut().unwrap() += 3);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_windows_changelog_takes_its_settings_in_javas_order_and_must_keep_its_history() {
+    let (bed, scenario) = (Bed::kafka(), &vectors()["scenarios"]["topic-overrides"]);
+    let input = bed.topic("in", 1).await;
+    let start = async |retention: u64| {
+        let mut builder = Topology::builder();
+        let rows = builder.source(&*input, Utf8, Nullable(Utf8));
+        let window =
+            |name| StoreBuilder::window(name, Utf8, Utf8, SIZE, Duration::from_millis(retention));
+        for store in
+            [window("plain"), window("own").changelog_config("retention.ms", "7777777777777")]
+        {
+            write(&mut builder, &rows, store, |_, _| Ok(()));
+        }
+        let settings = scenario["config"].as_object().unwrap().iter();
+        let adjust = |config| {
+            settings.fold(config, |config: millbeck::ConfigBuilder, (key, value)| {
+                config.set(key, value.as_str().unwrap())
+            })
+        };
+        bed.try_start(&builder.build().unwrap(), adjust).await
+    };
+    start(1500).await.unwrap().close().await.unwrap();
+    for (short, index) in [("plain-changelog", 0), ("own-changelog", 2)] {
+        let settings = bed.broker().topic_settings(&bed.name(short)).await;
+        assert_eq!(json!(settings), scenario["internalTopics"][index]["config"]);
+    }
+    assert_mentions(
+        &start(61_501).await.unwrap_err(),
+        &["plain-changelog", "retention.ms=61500", "61501"],
+    );
+}

@@ -131,8 +131,17 @@ impl<C: ConsumerContext> Queue<C> {
         })
     }
 
+    /// How many entries wait: messages, and also markers and leftovers that `consume` passes over.
+    pub fn length(&self) -> usize {
+        // SAFETY: the queue is alive.
+        unsafe { c::rd_kafka_queue_length(self.queue.0) }
+    }
+
     /// Up to `limit` messages, waiting at most `timeout` for that many.
     pub fn consume(&self, limit: usize, timeout: Duration) -> Vec<Message<'_>> {
+        if limit == 0 {
+            return Vec::new();
+        }
         let mut raw = Vec::with_capacity(limit);
         // SAFETY: librdkafka fills the first `count` of the `limit` places with messages that we own.
         unsafe {

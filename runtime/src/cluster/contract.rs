@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::*;
 use crate::MemoryCluster;
+use crate::config::MemoryBudget;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -49,9 +50,10 @@ fn value(text: &str) -> RawRecord<'_> {
 }
 
 impl Fixture {
-    async fn new(real: bool) -> Self {
+    async fn new(real: bool, budget: MemoryBudget) -> Self {
         let name = format!("contract-{}", uuid::Uuid::new_v4());
         let config = Config::builder(&name).guarantee(crate::Guarantee::ExactlyOnce);
+        let config = config.memory_budget(budget.0);
         let config = if real {
             config.bootstrap_servers(
                 &std::env::var("MILLBECK_TEST_BROKER").expect("no broker: run scripts/test"),
@@ -277,18 +279,85 @@ async fn a_feed_that_is_not_read_holds_back_no_other(it: Fixture) {
     assert_eq!(read_to(&mut consumer.read(it.data.clone(), 19_998), 20_000).await.len(), 2);
 }
 
+/// Values that tell their offsets.
+fn numbered(offsets: Range<i64>, width: usize) -> Vec<String> {
+    offsets.map(|offset| format!("{offset:width$}")).collect()
+}
+
+async fn a_partition_that_is_read_again_starts_exactly_where_it_is_asked_to(it: Fixture) {
+    const END: i64 = 30_000;
+    let values = numbered(0..END, 100);
+    it.write(&mut it.producer(None).await, values.iter().map(|text| value(text))).await.unwrap();
+    let consumer = it.cluster.consumer(Purpose::Input, 1).await.unwrap();
+    // Each feed is dropped with more fetched, or on its way, than has been taken.
+    for offset in [0, 0, 12_345, 7, 20_001, 20_000, 1].repeat(3) {
+        let (mut feed, mut next) = (consumer.read(it.data.clone(), offset), offset);
+        while next < offset + 3000 {
+            let fetched = timeout(PATIENCE, feed.next()).await.unwrap().unwrap().unwrap();
+            for (record, &at) in fetched.records.iter() {
+                assert_eq!((at, record.value), (next, Some(values[next as usize].as_bytes())));
+                next += 1;
+            }
+            assert_eq!((fetched.next_offset, fetched.caught_up), (next, false));
+        }
+    }
+    for offset in [15_000, 14_999] {
+        let read = read_to(&mut consumer.read(it.data.clone(), offset), END).await;
+        assert!(read == values[offset as usize..], "from {offset}");
+    }
+}
+
+async fn readers_that_hold_the_whole_allowance_hold_back_no_other(it: Fixture) {
+    const END: i64 = 12;
+    let (topic, values) = (format!("{}-wide", it.name), numbered(0..END, 30_000));
+    let at = |partition| TopicPartition::new(topic.as_str(), partition);
+    it.cluster.create_topics(vec![spec(&topic, 16)]).await.unwrap();
+    let (mut producer, mut batch) = (it.producer(None).await, Batch::default());
+    for partition in 0..16 {
+        eventually(async || it.cluster.extent(&at(partition)).await.ok()).await;
+        values.iter().for_each(|text| batch.push(value(text), partition));
+    }
+    producer.send(at(0).topic, batch, false).await.unwrap();
+    producer.flush().await.unwrap();
+
+    // Like one task that needs a head from each input: seven heads are more than the allowance.
+    let consumer = it.cluster.consumer(Purpose::Input, 16).await.unwrap();
+    let mut inputs = Vec::from_iter((0..16).map(|index| (consumer.read(at(index), 0), Vec::new())));
+    while inputs.iter().any(|(_, read)| read.len() < values.len()) {
+        for (feed, read) in inputs.iter_mut().filter(|(_, read)| read.len() < values.len()) {
+            let fetched = timeout(PATIENCE, feed.next()).await.unwrap().unwrap().unwrap();
+            read.extend(fetched.records.iter().map(|(record, _)| record.value.unwrap().to_vec()));
+            assert_eq!(fetched.next_offset, read.len() as i64);
+            assert!(!fetched.caught_up || fetched.next_offset == END);
+        }
+    }
+    assert!(inputs.iter().all(|(_, read)| read.iter().eq(values.iter().map(String::as_bytes))));
+    // The others keep their last batches in hand.
+    drop(inputs.remove(0));
+    assert!(read_to(&mut consumer.read(at(0), 5), END).await == values[5..]);
+}
+
+async fn the_largest_record_gets_through_the_least_budget(it: Fixture) {
+    let (mut producer, large) = (it.producer(None).await, "x".repeat(1_000_000));
+    assert_eq!(it.write(&mut producer, [&*large, "small", &large].map(value)).await.unwrap(), 3);
+    assert!(read_to(&mut it.feed(0).await, 3).await == [&*large, "small", &large]);
+}
+
 macro_rules! contract {
-    ($($case:ident),* $(,)?) => {
+    ($($budget:ident: $($case:ident),*;)*) => {
         mod memory {
-            $(#[tokio::test] async fn $case() { super::$case(super::Fixture::new(false).await).await })*
+            use super::*;
+            $($(#[tokio::test] async fn $case() { super::$case(Fixture::new(false, MemoryBudget::$budget).await).await })*)*
         }
         mod kafka {
-            $(#[tokio::test] async fn $case() { super::$case(super::Fixture::new(true).await).await })*
+            use super::*;
+            $($(#[tokio::test] async fn $case() { super::$case(Fixture::new(true, MemoryBudget::$budget).await).await })*)*
         }
     };
 }
 
 contract!(
+    DEFAULT:
     topics_are_created_once_and_described,
     records_keep_their_meaning_apart_from_timestamp_0,
     a_reader_gets_past_markers_and_aborted_records,
@@ -297,4 +366,8 @@ contract!(
     a_group_has_one_leader_and_unique_member_ids,
     an_offset_out_of_range_is_an_error,
     a_feed_that_is_not_read_holds_back_no_other,
+    a_partition_that_is_read_again_starts_exactly_where_it_is_asked_to;
+    LEAST:
+    readers_that_hold_the_whole_allowance_hold_back_no_other,
+    the_largest_record_gets_through_the_least_budget;
 );

@@ -121,6 +121,9 @@ pub(crate) trait Cluster: Send + Sync {
 }
 
 /// One partition's records. It fetches little more than is taken from it, and ends after an error.
+///
+/// A batch counts against the consumer's allowance until the feed is polled again. `caught_up` holds
+/// until the next batch, which can be an empty one that only takes it back.
 pub(crate) type Feed = BoxStream<'static, Result<Fetched>>;
 
 pub(crate) trait Consumer: Send + Sync {

@@ -1,34 +1,31 @@
 //! The thread that moves fetched records from librdkafka into mailboxes, a batch at a time.
 //!
 //! Each partition has its own queue in librdkafka and its own mailbox. A full mailbox is not served,
-//! so that queue fills and librdkafka stops fetching that partition, and no other.
+//! so that queue fills and librdkafka stops fetching that partition, and no other. That bounds each
+//! partition at a fetch or so; [`Turns`] bounds their sum, by having some of them unassigned.
 
 use std::collections::HashMap;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, select};
-use futures::Stream;
-use millbeck_core::{Batch, Error, ErrorKind, Headers, RawRecord, Timestamp, TopicPartition};
-use millbeck_native::{Message, Queue};
-use millbeck_processor::task::Fetched;
+use futures::StreamExt;
+use millbeck_core::TopicPartition;
+use millbeck_native::Queue;
 use rdkafka::consumer::Consumer as _;
-use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{ClientConfig, Offset};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 
 use super::errors::{Listener, from_code, from_kafka};
+use super::lane::Lane;
+use super::mailbox::{Mailbox, mailbox};
+use super::shares::Shares;
+use super::turns::{Account, LULL, Turns};
 use super::{KafkaConsumer, new_consumer, partition_list, serve_events};
 use crate::blocking::{spawn_thread, thread_gone};
 use crate::cluster::{Consumer, Feed, Result};
 
-const BATCH_RECORDS: usize = 2500;
-const MAILBOX_BATCHES: usize = 3;
 const EVENT_INTERVAL: Duration = Duration::from_millis(500);
-
-type Mailbox = mpsc::Sender<Result<Fetched>>;
 
 struct Assignment {
     partition: TopicPartition,
@@ -44,7 +41,7 @@ pub(super) struct Fetcher {
 }
 
 impl Fetcher {
-    pub async fn spawn(settings: ClientConfig) -> Result<Self> {
+    pub async fn spawn(settings: ClientConfig, shares: Shares) -> Result<Self> {
         // One assignment per feed, so no more than there are partitions.
         let (assignments, requests) = crossbeam_channel::unbounded();
         let (wake, woken) = crossbeam_channel::bounded(1);
@@ -53,8 +50,7 @@ impl Fetcher {
         spawn_thread("fetch", move || match new_consumer(&settings) {
             Ok(consumer) => {
                 let _ = created.send(Ok(()));
-                Worker { consumer: Arc::new(consumer), wake: waker, lanes: HashMap::new() }
-                    .run(&requests, &woken);
+                Worker::new(consumer, shares, waker).run(&requests, &woken);
             }
             Err(error) => drop(created.send(Err(error))),
         })?;
@@ -65,52 +61,50 @@ impl Fetcher {
 
 impl Consumer for Fetcher {
     fn read(&self, partition: TopicPartition, offset: i64) -> Feed {
-        let (mailbox, batches) = mpsc::channel(MAILBOX_BATCHES);
+        let (mailbox, reader) = mailbox(offset, self.wake.clone());
         // If the thread is gone, the feed just ends.
         let _ = self.assignments.send(Assignment { partition, offset, mailbox });
-        Box::pin(MailboxFeed { batches, fetcher: self.clone() })
+        // The feed keeps the thread alive.
+        let fetcher = self.clone();
+        Box::pin(reader.inspect(move |_| _ = &fetcher))
     }
-}
-
-struct MailboxFeed {
-    batches: mpsc::Receiver<Result<Fetched>>,
-    fetcher: Fetcher,
-}
-
-impl Stream for MailboxFeed {
-    type Item = Result<Fetched>;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let batch = std::task::ready!(self.batches.poll_recv(cx));
-        // Waking the thread only at half empty lets it refill in one go.
-        if self.batches.len() <= MAILBOX_BATCHES / 2 {
-            let _ = self.fetcher.wake.try_send(());
-        }
-        Poll::Ready(batch)
-    }
-}
-
-/// One partition's way from librdkafka to its reader.
-struct Lane {
-    queue: Queue<Listener>,
-    mailbox: Mailbox,
-    next_offset: i64,
 }
 
 struct Worker {
-    lanes: HashMap<TopicPartition, Lane>,
+    lanes: Vec<Lane>,
+    /// One for each lane, in the same order.
+    accounts: Vec<Account>,
+    /// The queues of the partitions that are assigned.
+    queues: HashMap<TopicPartition, Queue<Listener>>,
+    /// Those of the others, where a fetch that was under way can still land.
+    unassigned: HashMap<TopicPartition, Queue<Listener>>,
+    turns: Turns,
+    shares: Shares,
     consumer: Arc<KafkaConsumer>,
     wake: Sender<()>,
 }
 
 impl Worker {
+    fn new(consumer: KafkaConsumer, shares: Shares, wake: Sender<()>) -> Self {
+        Self {
+            lanes: Vec::new(),
+            accounts: Vec::new(),
+            queues: HashMap::new(),
+            unassigned: HashMap::new(),
+            turns: Turns::new(shares.allowance, Instant::now()),
+            shares,
+            consumer: Arc::new(consumer),
+            wake,
+        }
+    }
+
     fn run(mut self, requests: &Receiver<Assignment>, woken: &Receiver<()>) {
         let mut served_events = Instant::now();
         loop {
-            let patience = if self.sweep() { Duration::ZERO } else { EVENT_INTERVAL };
+            let patience = self.sweep();
             select! {
                 recv(requests) -> request => match request {
-                    Ok(assignment) => self.assign(assignment),
+                    Ok(assignment) => self.open(assignment),
                     Err(_) => return,
                 },
                 recv(woken) -> _ => {}
@@ -123,111 +117,118 @@ impl Worker {
         }
     }
 
-    fn assign(&mut self, Assignment { partition, offset, mailbox }: Assignment) {
+    fn open(&mut self, Assignment { partition, offset, mailbox }: Assignment) {
+        if let Some(index) = self.lanes.iter().position(|lane| lane.partition == partition) {
+            self.close(index);
+        }
+        self.lanes.push(Lane::new(partition, offset, mailbox, self.shares.batch()));
+        self.accounts.push(Account::default());
+    }
+
+    fn close(&mut self, index: usize) {
+        let lane = self.lanes.swap_remove(index);
+        self.accounts.swap_remove(index);
+        if let Some(queue) = self.queues.remove(&lane.partition) {
+            self.unassign([&lane.partition]);
+            self.unassigned.insert(lane.partition, queue);
+        }
+    }
+
+    /// Moves one batch for every lane that has room, and tells how long the next sweep can wait.
+    fn sweep(&mut self) -> Duration {
+        let mut more = false;
+        for (lane, account) in self.lanes.iter_mut().zip(&mut self.accounts) {
+            if let Some(queue) = self.queues.get(&lane.partition) {
+                more |= lane.fill(queue, account);
+            }
+        }
+        self.take_stock();
+        let stops = self.turns.stops(&mut self.accounts, Instant::now());
+        if !stops.is_empty() {
+            self.stop(&stops);
+            self.take_stock();
+        }
+        // librdkafka frees what is out of date only when it is asked for something newer.
+        for queue in self.unassigned.values() {
+            queue.consume(queue.length(), Duration::ZERO);
+        }
+
+        let starts = self.turns.starts(&mut self.accounts, Instant::now());
+        for index in starts.take_back {
+            let lane = &mut self.lanes[index];
+            lane.next_offset = lane.mailbox.as_ref().map_or(lane.next_offset, Mailbox::take_back);
+        }
+        for index in starts.start {
+            if let Err(error) = self.start(index) {
+                self.lanes[index].fail(error);
+                more = true;
+            }
+        }
+        match (more, starts.waiting) {
+            (true, _) => Duration::ZERO,
+            (false, true) => LULL,
+            (false, false) => EVENT_INTERVAL,
+        }
+    }
+
+    /// Notes what each mailbox holds, and closes the lanes whose feeds have ended.
+    fn take_stock(&mut self) {
+        for index in (0..self.lanes.len()).rev() {
+            match self.lanes[index].mailbox.as_ref().and_then(Mailbox::held) {
+                Some(held) => self.accounts[index].held = held,
+                None => self.close(index),
+            }
+        }
+    }
+
+    fn start(&mut self, index: usize) -> Result<()> {
         const DOING: &str = "start reading a partition";
-        self.unassign(&partition);
+        let Lane { partition, next_offset, mailbox, .. } = &self.lanes[index];
+        // Dropping the old handle later would take the new one's callback away.
+        self.unassigned.remove(partition);
         let wake = self.wake.clone();
         let wake = Box::new(move || _ = wake.try_send(()));
-        let queue = Queue::of_partition(
-            &self.consumer,
-            &partition.topic,
-            partition.partition.cast_signed(),
-            wake,
-        );
-        let assigned =
-            queue.map_err(|(code, detail)| from_code(DOING, code, &detail)).and_then(|queue| {
-                let list = partition_list([(&partition, Offset::Offset(offset))]);
-                list.and_then(|list| self.consumer.incremental_assign(&list))
-                    .map_err(|error| from_kafka(DOING, &error))?;
-                Ok(queue)
-            });
-        match assigned {
-            Ok(queue) => {
-                drop(self.lanes.insert(partition, Lane { queue, mailbox, next_offset: offset }))
-            }
-            Err(error) => drop(mailbox.try_send(Err(error.on_partition(&partition)))),
-        }
+        let number = partition.partition.cast_signed();
+        let queue = Queue::of_partition(&self.consumer, &partition.topic, number, wake)
+            .map_err(|(code, detail)| from_code(DOING, code, &detail))?;
+        partition_list([(partition, Offset::Offset(*next_offset))])
+            .and_then(|list| self.consumer.incremental_assign(&list))
+            .map_err(|error| from_kafka(DOING, &error))?;
+        mailbox.iter().for_each(Mailbox::start_fetching);
+        self.queues.insert(partition.clone(), queue);
+        // A queue that was not empty wakes nobody.
+        let _ = self.wake.try_send(());
+        Ok(())
     }
 
-    fn unassign(&mut self, partition: &TopicPartition) {
-        if self.lanes.remove(partition).is_some() {
-            let list = partition_list([(partition, Offset::Invalid)]);
-            if let Err(error) = list.and_then(|list| self.consumer.incremental_unassign(&list)) {
-                tracing::warn!(
-                    "{}",
-                    from_kafka("stop reading a partition", &error).on_partition(partition)
-                );
-            }
+    /// Ends these lanes' turns, and keeps what they have fetched.
+    fn stop(&mut self, indices: &[usize]) {
+        let mut stopped = Vec::new();
+        for &index in indices {
+            let entry = self.queues.remove_entry(&self.lanes[index].partition);
+            stopped
+                .extend(entry.map(|(partition, queue)| (queue.length(), index, partition, queue)));
         }
-    }
-
-    /// Moves one batch for every lane that has room, and tells whether any may have more.
-    fn sweep(&mut self) -> bool {
-        let (mut more, mut ended) = (false, Vec::new());
-        for (partition, lane) in &mut self.lanes {
-            let permit = match lane.mailbox.try_reserve() {
-                Ok(permit) => permit,
-                Err(mpsc::error::TrySendError::Full(())) => continue,
-                Err(mpsc::error::TrySendError::Closed(())) => {
-                    ended.push(partition.clone());
-                    continue;
-                }
-            };
-            let messages = lane.queue.consume(BATCH_RECORDS, Duration::ZERO);
-            if messages.is_empty() {
-                continue;
-            }
-            more |= messages.len() == BATCH_RECORDS;
-            let fetched = copy(messages, &mut lane.next_offset);
-            // librdkafka goes on past a batch that it cannot read. We must not.
-            if fetched.is_err() {
-                ended.push(partition.clone());
-            }
-            permit.send(
-                fetched.map_err(|error| error.on_partition(partition).at_offset(lane.next_offset)),
+        // librdkafka goes on fetching for the short queues meanwhile, so they go first.
+        stopped.sort_by_key(|&(length, ..)| length);
+        for group in stopped.chunk_by(|(a, ..), (b, ..)| (*a, *b) == (0, 0)) {
+            // Unassigning discards a queue, and an empty one is fetched for: the copying has to wait.
+            let rests = Vec::from_iter(
+                group.iter().map(|(length, .., queue)| queue.consume(*length, Duration::ZERO)),
             );
+            self.unassign(group.iter().map(|(_, _, partition, _)| partition));
+            for (&(_, index, ..), rest) in group.iter().zip(rests) {
+                self.lanes[index].drain(rest, &mut self.accounts[index]);
+            }
         }
-        ended.iter().for_each(|partition| self.unassign(partition));
-        more
+        self.unassigned
+            .extend(stopped.into_iter().map(|(_, _, partition, queue)| (partition, queue)));
     }
-}
 
-fn copy(messages: Vec<Message<'_>>, next_offset: &mut i64) -> Result<Fetched> {
-    let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
-    let bytes =
-        messages.iter().map(|message| length(message.key()) + length(message.payload())).sum();
-    let (mut records, mut caught_up) = (Batch::with_capacity(messages.len(), bytes), false);
-    for message in messages {
-        caught_up = match message.event() {
-            None => {
-                records.push(record(&message)?, message.offset());
-                *next_offset = message.offset() + 1;
-                false
-            }
-            Some(Code::PartitionEOF) => {
-                *next_offset = message.offset().max(*next_offset);
-                true
-            }
-            Some(Code::AutoOffsetReset) => {
-                return Err(Error::new(ErrorKind::Unavailable, "an offset is out of range"));
-            }
-            Some(code) => {
-                let detail = String::from_utf8_lossy(message.payload().unwrap_or_default());
-                return Err(from_code("read a partition", code, &detail));
-            }
-        };
+    fn unassign<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) {
+        let list = partition_list(partitions.into_iter().map(|at| (at, Offset::Invalid)));
+        if let Err(error) = list.and_then(|list| self.consumer.incremental_unassign(&list)) {
+            tracing::warn!("{}", from_kafka("stop reading a partition", &error));
+        }
     }
-    Ok(Fetched { records, next_offset: *next_offset, caught_up })
-}
-
-#[inline]
-fn record<'a>(message: &'a Message<'_>) -> Result<RawRecord<'a>> {
-    let mut headers = Headers::new();
-    let read = message.headers(|name, value| match value {
-        Some(value) => headers.push(name, value),
-        None => headers.push_null(name),
-    });
-    read.map_err(|code| from_code("read a record's headers", code, ""))?;
-    let timestamp = Timestamp::from_millis(message.timestamp());
-    Ok(RawRecord { key: message.key(), value: message.payload(), timestamp, headers })
 }

@@ -4,9 +4,14 @@ mod consumer;
 mod deliveries;
 mod errors;
 mod inquirer;
+mod lane;
+mod mailbox;
 mod member;
 mod producer;
 mod settings;
+mod shares;
+mod turns;
+mod unsent;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -26,6 +31,7 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use self::errors::{Listener, from_code, from_kafka};
 use self::inquirer::Inquirer;
+use self::shares::Shares;
 use super::{
     Cluster, CommittedOffset, Consumer, Group, Member, Purpose, Result, TopicConfig, TopicInfo,
     TopicSpec,
@@ -255,9 +261,9 @@ impl Cluster for Connection {
     }
 
     async fn consumer(&self, purpose: Purpose, partitions: usize) -> Result<Arc<dyn Consumer>> {
-        Ok(Arc::new(
-            consumer::Fetcher::spawn(settings::consumer(&self.config, purpose, partitions)).await?,
-        ))
+        let shares = Shares::new(&self.config, purpose, partitions);
+        let settings = settings::consumer(&self.config, purpose, shares);
+        Ok(Arc::new(consumer::Fetcher::spawn(settings, shares).await?))
     }
 
     async fn join(&self, topic: &str) -> Result<Arc<dyn Member>> {

@@ -16,6 +16,7 @@ use rdkafka::{Offset, TopicPartitionList};
 
 use super::deliveries::{Polled, TRACKED, polled_producer, pulse};
 use super::errors::{from_code, from_kafka};
+use super::unsent::{QUEUED_OVERHEAD, Unsent};
 use super::{KafkaConsumer, settings, watchdog};
 use crate::blocking::Blocking;
 use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, evicted};
@@ -35,6 +36,8 @@ struct Sender {
     in_transaction: bool,
     timeout: Duration,
     abandoned: Arc<AtomicBool>,
+    allowance: Option<usize>,
+    unsent: Unsent,
 }
 
 impl Sender {
@@ -67,9 +70,32 @@ impl Sender {
         Ok(())
     }
 
+    /// One step of a wait for room in the queue.
+    fn pause(&self, full_since: Instant) -> Result<()> {
+        self.check(full_since)?;
+        if full_since.elapsed() >= FULL_QUEUE_PATIENCE {
+            pulse(&self.producer);
+        }
+        std::thread::sleep(DELIVERY_PAUSE);
+        Ok(())
+    }
+
+    /// Waits until the records fit the allowance, or have the queue to themselves.
+    fn make_room(&mut self, records: &Batch<u32>) -> Result<()> {
+        let Some(allowance) = self.allowance else { return Ok(()) };
+        let room = allowance.saturating_sub(records.size() + records.len() * QUEUED_OVERHEAD);
+        let since = Instant::now();
+        while self.unsent.weigh(self.producer.in_flight_count().try_into().unwrap_or(0)) > room {
+            self.pause(since)?;
+        }
+        self.unsent.add(records.len(), records.size());
+        Ok(())
+    }
+
     fn send(&mut self, topic: &str, records: &Batch<u32>, track: bool) -> Result<()> {
         self.check(Instant::now())?;
         self.begin()?;
+        self.make_room(records)?;
         let handle = TopicHandle::new(self.producer.client(), topic);
         for (index, (record, &partition)) in records.iter().enumerate() {
             let RawRecord { key, value, timestamp, headers } = record;
@@ -98,12 +124,7 @@ impl Sender {
                         .explain("send a record", &error)
                         .on_partition(&TopicPartition::new(topic, partition)));
                 }
-                let since = *full_since.get_or_insert_with(Instant::now);
-                self.check(since)?;
-                if since.elapsed() >= FULL_QUEUE_PATIENCE {
-                    pulse(&self.producer);
-                }
-                std::thread::sleep(DELIVERY_PAUSE);
+                self.pause(*full_since.get_or_insert_with(Instant::now))?;
                 record = returned;
             }
         }
@@ -207,6 +228,7 @@ impl KafkaProducer {
         let timeout = settings::producer_timeout(config, &spec);
         let abandoned = Arc::<AtomicBool>::default();
         let (flag, linger) = (abandoned.clone(), config.linger);
+        let allowance = settings::producer_allowance(config);
         let create = move || {
             let producer = polled_producer(&settings, linger)?;
             let sender = Sender {
@@ -216,6 +238,8 @@ impl KafkaProducer {
                 in_transaction: false,
                 timeout,
                 abandoned: flag,
+                allowance,
+                unsent: Unsent::default(),
             };
             if transactional {
                 let initialized = sender.producer.init_transactions(timeout);

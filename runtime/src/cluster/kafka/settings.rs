@@ -5,11 +5,10 @@ use std::time::Duration;
 use rdkafka::ClientConfig;
 
 use super::deliveries::SHORTEST_OWN_LINGER;
+use super::shares::{LEAST_FETCH, Shares};
+use super::unsent::QUEUED_OVERHEAD;
 use crate::cluster::{ProducerSpec, Purpose};
 use crate::config::{Client, Config};
-
-/// The least and the most that one partition may have fetched ahead.
-const PARTITION_PREFETCH_BYTES: (usize, usize) = (64 << 10, 1 << 20);
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
@@ -84,21 +83,16 @@ pub(super) fn member(config: &Config) -> ClientConfig {
     settings
 }
 
-pub(super) fn consumer(config: &Config, purpose: Purpose, partitions: usize) -> ClientConfig {
-    let (least, most) = PARTITION_PREFETCH_BYTES;
-    let allowance = match purpose {
-        Purpose::Input => config.budget.input(),
-        Purpose::Restore => config.budget.restore(),
-    };
-    let share = (allowance / partitions.max(1)).clamp(least, most);
-    // The limits on queues hold for each partition, since each has its own.
-    let (bytes, kilobytes, messages) =
-        (share.to_string(), (share >> 10).to_string(), (share >> 8).to_string());
+pub(super) fn consumer(config: &Config, purpose: Purpose, shares: Shares) -> ClientConfig {
+    let [fetch, kilobytes, records, response] =
+        [shares.fetch(), shares.queued_bytes() >> 10, shares.queued_records(), shares.response()]
+            .map(|number| number.to_string());
     let defaults = [
-        ("max.partition.fetch.bytes", bytes.as_str()),
+        ("max.partition.fetch.bytes", fetch.as_str()),
+        // The limits on queues hold for each partition, since each has its own.
         ("queued.max.messages.kbytes", &kilobytes),
-        ("queued.min.messages", &messages),
-        ("fetch.max.bytes", "16777216"),
+        ("queued.min.messages", &records),
+        ("fetch.max.bytes", &response),
         ("fetch.queue.backoff.ms", "5"),
         // A partition that has room again waits this long behind a fetch for idle ones.
         ("fetch.wait.max.ms", "50"),
@@ -114,7 +108,18 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, partitions: usize) -> 
         ("auto.offset.reset", "error"),
         ("enable.partition.eof", "true"),
     ];
-    manual_consumer(config, client, role, &defaults, &fixed)
+    let mut settings = manual_consumer(config, client, role, &defaults, &fixed);
+    // librdkafka wants this to be no more than `fetch.max.bytes`. It limits no record that is read.
+    let response = settings.get("fetch.max.bytes").and_then(|bytes| bytes.parse().ok());
+    let largest = response.unwrap_or(LEAST_FETCH).clamp(LEAST_FETCH, 1_000_000);
+    settings.set("message.max.bytes", largest.to_string());
+    settings
+}
+
+/// The producer's part of the budget, unless the user has given its queue a size.
+pub(super) fn producer_allowance(config: &Config) -> Option<usize> {
+    let own = config.client_properties(Client::Producer).contains_key("queue.buffering.max.kbytes");
+    (!own).then(|| config.budget.producer())
 }
 
 /// How long a record may take to be delivered: in a transaction, no longer than that may stay open.
@@ -130,11 +135,8 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
     let timeout = producer_timeout(config, spec);
     let linger = if config.linger < SHORTEST_OWN_LINGER { config.linger } else { timeout / 2 };
     let linger = linger.as_millis().min(900_000).to_string();
-    let queue_kilobytes =
-        config.task.max_record_bytes.max(config.budget.producer()).div_ceil(1024).to_string();
-    let defaults = [
+    let mut defaults = vec![
         ("linger.ms", linger.as_str()),
-        ("queue.buffering.max.kbytes", &queue_kilobytes),
         // A transaction that follows another at once is told to retry; the wait doubles from here.
         ("retry.backoff.ms", "2"),
         ("retry.backoff.max.ms", "1000"),
@@ -142,6 +144,16 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
         // dropped. A producer that finds no broker is replaced anyway.
         ("metadata.recovery.strategy", "none"),
     ];
+    // Values and overhead are limited apart. At this split, values of 128 bytes reach both limits.
+    let queue = producer_allowance(config).map(|allowance| {
+        let values = (allowance / 5 * 2).max(config.task.max_record_bytes);
+        [values.div_ceil(1024), allowance / 5 * 3 / QUEUED_OVERHEAD]
+            .map(|limit| limit.min(i32::MAX as usize).to_string())
+    });
+    if let Some([kilobytes, records]) = &queue {
+        defaults.push(("queue.buffering.max.kbytes", kilobytes));
+        defaults.push(("queue.buffering.max.messages", records));
+    }
     let max_bytes = config.task.max_record_bytes.to_string();
     let timeout = timeout.as_millis().to_string();
     let fixed = [
@@ -156,4 +168,29 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
         settings.set("transactional.id", id).set("transaction.timeout.ms", &timeout);
     }
     settings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The producer's limits, in bytes of values and in records.
+    fn queue(key: &str, value: usize) -> (usize, Option<usize>) {
+        let config = Config::builder("app").bootstrap_servers("unused").set(key, value);
+        let settings = producer(&config.build().unwrap(), &ProducerSpec::default());
+        let number = |key| settings.get(key).map(|text| text.parse::<usize>().unwrap());
+        (
+            number("queue.buffering.max.kbytes").unwrap() << 10,
+            number("queue.buffering.max.messages"),
+        )
+    }
+
+    #[test]
+    fn the_producers_queue_follows_the_budget_unless_it_is_given_a_size() {
+        let (values, records) = queue("memory.budget.bytes", 64 << 20);
+        let kilobytes = (values + records.unwrap() * QUEUED_OVERHEAD) >> 10;
+        assert_eq!(kilobytes, 8 << 10);
+        assert_eq!(queue("max.request.size", 50 << 20).0, 50 << 20);
+        assert_eq!(queue("buffer.memory", 100 << 20), (100 << 20, None));
+    }
 }

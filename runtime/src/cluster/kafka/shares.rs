@@ -1,0 +1,55 @@
+//! The sizes that follow from a consumer's allowance and the number of its partitions.
+
+use crate::cluster::Purpose;
+use crate::config::Config;
+
+/// What librdkafka allocates for a fetched record, besides its bytes.
+pub(super) const FETCHED_OVERHEAD: usize = 400;
+/// librdkafka takes no smaller limit on a fetch.
+pub(super) const LEAST_FETCH: usize = 1000;
+/// This many partitions can each have a whole fetch in one response.
+const FETCHES_IN_RESPONSE: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shares {
+    pub allowance: usize,
+    /// One partition's part of the allowance.
+    share: usize,
+}
+
+impl Shares {
+    pub fn new(config: &Config, purpose: Purpose, partitions: usize) -> Self {
+        let allowance = match purpose {
+            Purpose::Input => config.budget.input(),
+            Purpose::Restore => config.budget.restore(),
+        };
+        Self { allowance, share: allowance / partitions.max(FETCHES_IN_RESPONSE) }
+    }
+
+    /// The bytes on the wire of one response. Tiny records take twelve times as much once they are
+    /// parsed, and compressed ones can too.
+    pub fn response(self) -> usize {
+        (self.allowance / 12).clamp(LEAST_FETCH, 16 << 20)
+    }
+
+    /// The same for one partition. It has a floor, since partitions can take turns.
+    pub fn fetch(self) -> usize {
+        let most = (self.response() / FETCHES_IN_RESPONSE).clamp(LEAST_FETCH, 1 << 20);
+        (self.share / 12).max(16 << 10).min(most)
+    }
+
+    /// librdkafka fetches no more for a partition that has this many bytes of values queued...
+    pub fn queued_bytes(self) -> usize {
+        (self.share / 12).clamp(1 << 10, 1 << 20)
+    }
+
+    /// ...or this many records.
+    pub fn queued_records(self) -> usize {
+        (self.queued_bytes() >> 8).max(1)
+    }
+
+    /// The most that a reader is handed at once, unless it is a single record.
+    pub fn batch(self) -> usize {
+        (self.share / 16).min(1 << 20)
+    }
+}

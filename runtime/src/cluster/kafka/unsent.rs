@@ -1,0 +1,60 @@
+//! What a producer's queue weighs. librdkafka's own limit in bytes counts values only, and not keys
+//! or headers.
+
+use std::collections::VecDeque;
+
+/// What librdkafka allocates for a record in a producer's queue, besides its bytes.
+pub(super) const QUEUED_OVERHEAD: usize = 192;
+
+/// The latest batches, oldest first. No more are kept than have records in the queue.
+#[derive(Default)]
+pub(super) struct Unsent {
+    /// Each one's number of records, and their mean weight.
+    batches: VecDeque<(usize, usize)>,
+    records: usize,
+    bytes: usize,
+}
+
+impl Unsent {
+    pub fn add(&mut self, records: usize, bytes: usize) {
+        if let Some(mean) = bytes.checked_div(records) {
+            let weight = mean + QUEUED_OVERHEAD;
+            self.batches.push_back((records, weight));
+            self.records += records;
+            self.bytes += records * weight;
+        }
+    }
+
+    /// The weight of the `queued` records, on the assumption that the oldest were delivered first.
+    pub fn weigh(&mut self, queued: usize) -> usize {
+        while let Some((records, weight)) =
+            self.batches.front_mut().filter(|_| self.records > queued)
+        {
+            let delivered = (self.records - queued).min(*records);
+            *records -= delivered;
+            self.records -= delivered;
+            self.bytes -= delivered * *weight;
+            if *records == 0 {
+                self.batches.pop_front();
+            }
+        }
+        self.bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_records_leave_first() {
+        let (mut unsent, small, large) =
+            (Unsent::default(), 10 + QUEUED_OVERHEAD, 1000 + QUEUED_OVERHEAD);
+        [(4, 4000), (0, 0), (3, 30)]
+            .into_iter()
+            .for_each(|(records, bytes)| unsent.add(records, bytes));
+        let weights = [9, 5, 2, 0].map(|queued| unsent.weigh(queued));
+        assert_eq!(weights, [4 * large + 3 * small, 2 * large + 3 * small, 2 * small, 0]);
+        assert!(unsent.batches.is_empty());
+    }
+}

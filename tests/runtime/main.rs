@@ -20,6 +20,7 @@ mod crashes;
 mod faults;
 mod fencing;
 mod kafka;
+mod prefetch;
 mod process;
 mod processing;
 mod time;

@@ -23,6 +23,7 @@ mod faults;
 mod fencing;
 mod kafka;
 mod kinds;
+mod prefetch;
 mod process;
 mod processing;
 mod read_only;

@@ -1,12 +1,12 @@
 //! The input, and the check of each run's output against it.
 
-use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::executor::block_on;
 use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
@@ -16,17 +16,54 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-use crate::job::{INPUT, Workload};
+use crate::job::{INPUT, TTL, Workload};
 
 const PARTITIONS: i32 = 4;
 const KEYS: u64 = 10_000;
+const START: i64 = 1_700_000_000_000;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What is known of the input, and so of every right output.
 pub struct Input {
+    pub topic: String,
     pub ends: Vec<i64>,
+    /// The records before the measurement begins, unless that is the usual part of them.
+    pub warm: Option<i64>,
+    /// The number of keys that expire.
+    pub expiring: i64,
     checksum: u64,
-    counts: HashMap<Vec<u8>, i64>,
+    /// By the key's number, which for one that expires ends as 0. `None` if the key is never seen.
+    counts: Vec<Option<u32>>,
+}
+
+fn key(number: u64) -> Vec<u8> {
+    format!("key-{number:012}").into_bytes()
+}
+
+fn partition_of(key: &[u8]) -> i32 {
+    millbeck::partition_for_key(key, PARTITIONS as u32) as i32
+}
+
+fn slot(counts: &mut Vec<Option<u32>>, number: u64) -> &mut Option<u32> {
+    counts.resize(counts.len().max(number as usize + 1), None);
+    &mut counts[number as usize]
+}
+
+/// Each number below `keys` once, in random order.
+fn shuffled(keys: u64) -> impl Iterator<Item = u64> {
+    let mut numbers = Vec::from_iter(0..keys as u32);
+    numbers.shuffle(&mut StdRng::seed_from_u64(2));
+    numbers.into_iter().map(u64::from)
+}
+
+fn drawn(keys: u64, records: u64) -> impl Iterator<Item = u64> {
+    let mut random = StdRng::seed_from_u64(1);
+    (0..records).map(move |_| random.random_range(0..keys))
+}
+
+/// Ten records a millisecond.
+fn timed(numbers: impl Iterator<Item = u64>) -> impl Iterator<Item = (u64, i64)> {
+    numbers.zip(0..).map(|(number, index)| (number, START + index / 10))
 }
 
 /// Summed, these do not depend on order, and change with any record that is lost or doubled.
@@ -54,7 +91,9 @@ impl Broker {
     }
 
     pub fn create_topic(&self, name: &str) -> Result<()> {
-        let topic = NewTopic::new(name, PARTITIONS, TopicReplication::Fixed(1));
+        // The records are dated years ago.
+        let topic =
+            NewTopic::new(name, PARTITIONS, TopicReplication::Fixed(1)).set("retention.ms", "-1");
         let created = block_on(self.admin()?.create_topics([&topic], &AdminOptions::new()))?;
         created
             .into_iter()
@@ -67,22 +106,48 @@ impl Broker {
 
     /// 16-byte keys drawn at random, and 100 random bytes each.
     pub fn fill(&self, records: u64) -> Result<Input> {
-        self.create_topic(INPUT)?;
+        self.write(INPUT, timed(drawn(KEYS, records)), 100)
+    }
+
+    /// Every key once, and then the `updates` that are measured, to keys drawn at random. The values
+    /// are empty, so that the store's cost is not hidden behind theirs.
+    pub fn fill_large(&self, keys: u64, updates: u64) -> Result<Input> {
+        let records = timed(shuffled(keys).chain(drawn(keys, updates)));
+        Ok(Input { warm: Some(keys as i64), ..self.write(&format!("keys-{keys}"), records, 0)? })
+    }
+
+    /// Every key once, and then in each partition a record so much later that they all expire.
+    pub fn fill_expiring(&self, keys: u64) -> Result<Input> {
+        let last = |partition| (keys..).find(|&number| partition_of(&key(number)) == partition);
+        let later = START + 2 * TTL.as_millis() as i64;
+        let last = (0..PARTITIONS).filter_map(last).map(|number| (number, later));
+        let mut input = self.write("expiring", timed(shuffled(keys)).chain(last), 0)?;
+        input.counts[..keys as usize].fill(Some(0));
+        Ok(Input { warm: Some(keys as i64), expiring: keys as i64, ..input })
+    }
+
+    fn write(
+        &self,
+        topic: &str,
+        records: impl Iterator<Item = (u64, i64)>,
+        value_bytes: usize,
+    ) -> Result<Input> {
+        self.create_topic(topic)?;
         let mut config = self.config.clone();
         let producer: BaseProducer = config
             .set("enable.idempotence", "true")
             .set("linger.ms", "50")
             .set("batch.size", "262144")
             .create()?;
+        let (ends, counts) = (vec![0; PARTITIONS as usize], Vec::new());
         let mut input =
-            Input { ends: vec![0; PARTITIONS as usize], checksum: 0, counts: HashMap::new() };
-        let (mut random, mut value) = (StdRng::seed_from_u64(1), [0; 100]);
-        for index in 0..records {
-            let key = format!("key-{:012}", random.random_range(0..KEYS)).into_bytes();
-            random.fill(&mut value);
-            let partition = millbeck::partition_for_key(&key, PARTITIONS as u32) as i32;
-            let timestamp = 1_700_000_000_000 + index as i64 / 10;
-            let mut record = BaseRecord::to(INPUT)
+            Input { topic: topic.into(), ends, warm: None, expiring: 0, checksum: 0, counts };
+        let (mut random, mut value) = (StdRng::seed_from_u64(3), vec![0; value_bytes]);
+        for (number, timestamp) in records {
+            let key = key(number);
+            random.fill(&mut value[..]);
+            let partition = partition_of(&key);
+            let mut record = BaseRecord::to(topic)
                 .partition(partition)
                 .timestamp(timestamp)
                 .key(&key)
@@ -95,7 +160,7 @@ impl Broker {
             input.ends[partition as usize] += 1;
             input.checksum =
                 input.checksum.wrapping_add(fingerprint(partition, &key, &value, timestamp));
-            *input.counts.entry(key).or_default() += 1;
+            *slot(&mut input.counts, number).get_or_insert(0) += 1;
         }
         producer.flush(TIMEOUT)?;
         Ok(input)
@@ -115,7 +180,7 @@ impl Broker {
         let observer = Observer(config.create()?);
         // A new broker takes a moment to load its group coordinator.
         let deadline = Instant::now() + TIMEOUT;
-        while let Err(error) = observer.committed() {
+        while let Err(error) = observer.committed(group) {
             ensure!(Instant::now() < deadline, error);
             std::thread::sleep(Duration::from_millis(100));
         }
@@ -133,10 +198,10 @@ fn all_partitions(topic: &str) -> Result<TopicPartitionList> {
 }
 
 impl Observer {
-    fn committed(&self) -> Result<Vec<Offset>> {
+    fn committed(&self, topic: &str) -> Result<Vec<Offset>> {
         Ok(self
             .0
-            .committed_offsets(all_partitions(INPUT)?, TIMEOUT)?
+            .committed_offsets(all_partitions(topic)?, TIMEOUT)?
             .elements()
             .iter()
             .map(|entry| entry.offset())
@@ -145,7 +210,11 @@ impl Observer {
 
     pub fn await_last_commit(&self, input: &Input) -> Result<()> {
         let deadline = Instant::now() + TIMEOUT;
-        while !self.committed()?.into_iter().eq(input.ends.iter().map(|&end| Offset::Offset(end))) {
+        while !self
+            .committed(&input.topic)?
+            .into_iter()
+            .eq(input.ends.iter().map(|&end| Offset::Offset(end)))
+        {
             ensure!(Instant::now() < deadline, "the last offsets were not committed");
             std::thread::sleep(Duration::from_millis(2));
         }
@@ -153,7 +222,7 @@ impl Observer {
     }
 
     pub fn check_output(&self, topic: &str, workload: Workload, input: &Input) -> Result<()> {
-        let (mut checksum, mut counts) = (0_u64, HashMap::new());
+        let (mut checksum, mut counts) = (0_u64, Vec::new());
         self.read(topic, |message| {
             let (key, value) =
                 (message.key().context("a null key")?, message.payload().context("a null value")?);
@@ -167,8 +236,10 @@ impl Observer {
                         timestamp,
                     ));
                 }
-                Workload::Count => {
-                    counts.insert(key.to_vec(), i64::from_be_bytes(value.try_into()?));
+                _ => {
+                    let number = str::from_utf8(key)?.trim_start_matches("key-").parse()?;
+                    let count = i64::from_be_bytes(value.try_into()?);
+                    *slot(&mut counts, number) = Some(count.try_into()?);
                 }
             }
             Ok(())

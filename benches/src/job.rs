@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
 
 use clap::ValueEnum;
 
@@ -11,6 +12,11 @@ pub enum Workload {
     Map,
     /// Count 10,000 keys, and write the updates out
     Count,
+    /// Fetch one window by point lookup and by range
+    PointFetch,
+    /// Count 2 and 20 million keys, and expire them by TTL
+    #[value(name = "count-20m")]
+    Count20m,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -24,9 +30,12 @@ pub fn name(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
+/// Of the keys that expire. The records that make them do so are dated twice this later.
+pub const TTL: Duration = Duration::from_secs(86_400);
+
 pub const INPUT: &str = "input";
 
-/// The arguments of every side, Java's too, in this order.
+/// The arguments of every side, in this order. Java takes all but the options.
 #[derive(Clone, clap::Args)]
 pub struct Job {
     pub workload: Workload,
@@ -37,6 +46,14 @@ pub struct Job {
     pub state_dir: PathBuf,
     /// Each input partition's end.
     pub ends: Vec<i64>,
+    #[arg(long, default_value = INPUT)]
+    pub input: String,
+    /// The number of records before the measurement begins [default: 40%]
+    #[arg(long)]
+    pub warm: Option<i64>,
+    /// The number of keys that a TTL will delete. The side then says `closed` after `done`.
+    #[arg(long, default_value_t = 0)]
+    pub expiring: i64,
 }
 
 impl Job {
@@ -49,25 +66,37 @@ impl Job {
             self.application_id.clone(),
             state_dir,
         ];
-        fixed.into_iter().chain(self.ends.iter().map(i64::to_string)).collect()
+        let options = self.warm.map(|warm| {
+            let Self { input, expiring, .. } = self;
+            [format!("--input={input}"), format!("--warm={warm}"), format!("--expiring={expiring}")]
+        });
+        let ends = self.ends.iter().map(i64::to_string);
+        fixed.into_iter().chain(ends).chain(options.into_iter().flatten()).collect()
+    }
+
+    /// The input records, and the keys that expire.
+    pub fn total(&self) -> i64 {
+        self.ends.iter().sum::<i64>() + self.expiring
     }
 }
 
-/// Prints `warm N` once 40% of the input is processed, and `done` at its end.
+/// Prints `warm N` once the measurement is to begin, and `done` at its end.
 pub struct Progress {
     seen: AtomicI64,
+    warm: i64,
     total: i64,
 }
 
 impl Progress {
     pub fn new(job: &Job) -> Self {
-        Self { seen: AtomicI64::new(0), total: job.ends.iter().sum() }
+        let total = job.total();
+        Self { seen: AtomicI64::new(0), warm: job.warm.unwrap_or(total * 2 / 5), total }
     }
 
     /// Tells whether these were the last records.
     pub fn add(&self, records: i64) -> bool {
         let before = self.seen.fetch_add(records, Ordering::Relaxed);
-        let (seen, warm) = (before + records, self.total * 2 / 5);
+        let (seen, warm) = (before + records, self.warm);
         if before < warm && seen >= warm {
             println!("warm {seen}");
         }

@@ -1,6 +1,8 @@
 //! One run of one side, as a process of its own that is measured from outside. Linux only.
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc;
@@ -14,7 +16,8 @@ use crate::job::{Guarantee, Job, Workload, name};
 
 /// `/proc` counts CPU time in hundredths of a second, whatever the kernel's own tick.
 const MICROS_PER_TICK: f64 = 10_000.0;
-const PATIENCE: Duration = Duration::from_secs(600);
+const PATIENCE: Duration = Duration::from_secs(1200);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
@@ -29,56 +32,82 @@ pub struct Figures {
     pub cpu_us_per_record: f64,
     pub records_per_s: f64,
     pub peak_rss_mb: f64,
+    /// The most that the state directory took in the first and in the second half of the measurement.
+    #[serde(skip)]
+    pub disk_mb: [f64; 2],
+}
+
+pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
 }
 
 impl Figures {
     pub fn median(runs: &[Self]) -> Option<Self> {
-        let median = |figure: fn(&Self) -> f64| {
-            let mut values: Vec<f64> = runs.iter().map(figure).collect();
-            values.sort_by(f64::total_cmp);
-            Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
-        };
+        let median = |figure: fn(&Self) -> f64| median(runs.iter().map(figure));
         Some(Self {
             cpu_us_per_record: (median(|run| run.cpu_us_per_record)? * 1000.0).round() / 1000.0,
             records_per_s: median(|run| run.records_per_s)?.round(),
             peak_rss_mb: median(|run| run.peak_rss_mb)?.round(),
+            disk_mb: [median(|run| run.disk_mb[0])?.round(), median(|run| run.disk_mb[1])?.round()],
         })
     }
 }
 
 pub struct Harness {
     pub broker: Broker,
-    pub input: Input,
     pub classpath: String,
 }
 
 impl Harness {
-    /// From 40% of the input to the commit of its last offset. Wrong output is an error, not a figure.
-    pub fn run(&self, side: Side, workload: Workload, guarantee: Guarantee) -> Result<Figures> {
+    /// From the end of the warm-up to the commit of its last offset. Wrong output is an error, not a figure.
+    pub fn run(
+        &self,
+        input: &Input,
+        side: Side,
+        workload: Workload,
+        guarantee: Guarantee,
+    ) -> Result<Figures> {
         static RUNS: AtomicU32 = AtomicU32::new(0);
         let state = tempfile::tempdir()?;
         let id = format!("run-{}", RUNS.fetch_add(1, Ordering::Relaxed));
-        let (broker, state_dir, ends) =
-            (self.broker.address.clone(), state.path().to_owned(), self.input.ends.clone());
-        let job = Job { workload, guarantee, broker, application_id: id.clone(), state_dir, ends };
+        let job = Job {
+            workload,
+            guarantee,
+            broker: self.broker.address.clone(),
+            application_id: id.clone(),
+            state_dir: state.path().to_owned(),
+            ends: input.ends.clone(),
+            input: input.topic.clone(),
+            warm: input.warm,
+            expiring: input.expiring,
+        };
         self.broker.create_topic(&id)?;
         let observer = self.broker.observer(&id)?;
 
         let process = Process::spawn(self.command(side)?.args(job.arguments()))?;
         let warm: i64 = process.await_line("warm")?.parse()?;
         let (began, cpu_before) = (Instant::now(), process.cpu_micros()?);
-        process.await_line("done")?;
-        observer.await_last_commit(&self.input)?;
-        let records = (job.ends.iter().sum::<i64>() - warm) as f64;
+        let mut disk = Vec::new();
+        process.await_line_while("done", || disk.push(disk_mb(state.path())))?;
+        observer.await_last_commit(input)?;
+        if input.expiring > 0 {
+            process.await_line("closed")?;
+        }
+        let records = (job.total() - warm) as f64;
+        let (first, second) = disk.split_at(disk.len() / 2);
         let figures = Figures {
             cpu_us_per_record: (process.cpu_micros()? - cpu_before) / records,
             records_per_s: records / began.elapsed().as_secs_f64(),
             peak_rss_mb: process.peak_rss_mb()?,
+            disk_mb: [first, second].map(|half| half.iter().copied().fold(0.0, f64::max)),
         };
         drop(process);
 
-        observer.check_output(&id, workload, &self.input).with_context(|| format!("{side:?}"))?;
+        observer.check_output(&id, workload, input).with_context(|| format!("{side:?}"))?;
         self.broker.delete_topic(&id)?;
+        self.broker.delete_topic(&format!("{id}-counts-changelog"))?;
         eprintln!("{} {} {side:?}: {figures:.2?}", name(&workload), name(&guarantee));
         Ok(figures)
     }
@@ -101,6 +130,14 @@ impl Harness {
     }
 }
 
+/// The blocks that are in use: redb's files are sparse. What vanishes meanwhile counts for nothing.
+fn disk_mb(path: &Path) -> f64 {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| disk_mb(&entry.path())).sum(),
+        Err(_) => path.metadata().map_or(0.0, |file| file.blocks() as f64 / 2048.0),
+    }
+}
+
 /// A child that is killed when this is dropped.
 struct Process {
     child: Child,
@@ -120,10 +157,18 @@ impl Process {
 
     /// What follows `word` on the next line.
     fn await_line(&self, word: &str) -> Result<String> {
-        let line = self
-            .lines
-            .recv_timeout(PATIENCE)
-            .with_context(|| format!("the side never said {word:?}"))?;
+        self.await_line_while(word, || ())
+    }
+
+    /// The same, with a call to `sample` now and then.
+    fn await_line_while(&self, word: &str, mut sample: impl FnMut()) -> Result<String> {
+        let deadline = Instant::now() + PATIENCE;
+        let line = loop {
+            match self.lines.recv_timeout(SAMPLE_INTERVAL) {
+                Err(mpsc::RecvTimeoutError::Timeout) if Instant::now() < deadline => sample(),
+                line => break line.with_context(|| format!("the side never said {word:?}"))?,
+            }
+        };
         ensure!(line.starts_with(word), "the side said {line:?} instead of {word:?}");
         Ok(line[word.len()..].trim().to_owned())
     }

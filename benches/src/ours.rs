@@ -5,10 +5,11 @@ use std::sync::Arc;
 use millbeck::serdes::{Bytes, I64};
 use millbeck::{
     Application, Change, Config, Context, KeyValue, Processor, Record, Result, StoreBuilder,
-    Topology,
+    Topology, Ttl,
 };
+use tokio::sync::Notify;
 
-use crate::job::{INPUT, Job, Progress, Workload, name};
+use crate::job::{Job, Progress, TTL, Workload, name};
 
 type Raw = Record<Vec<u8>, Vec<u8>>;
 
@@ -18,6 +19,7 @@ struct Meter {
     progress: Arc<Progress>,
     ends: Vec<i64>,
     uncounted: i64,
+    all_expired: Arc<Notify>,
 }
 
 impl Meter {
@@ -55,7 +57,10 @@ impl Processor for Count {
     type Out = Record<Vec<u8>, i64>;
 
     fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
-        ctx.on_change(self.counts, |_, ctx, change: Record<_, Change<i64>>| {
+        ctx.on_change(self.counts, |this, ctx, change: Record<_, Change<i64>>| {
+            if change.value.new.is_none() && this.meter.progress.add(1) {
+                this.meter.all_expired.notify_one();
+            }
             ctx.forward(change.map_value(|count| count.new.unwrap_or(0)))
         })
     }
@@ -68,18 +73,23 @@ impl Processor for Count {
     }
 }
 
-fn topology(job: &Job) -> Result<Topology> {
+fn topology(job: &Job, all_expired: Arc<Notify>) -> Result<Topology> {
     let mut builder = Topology::builder();
-    let meter =
-        Meter { progress: Arc::new(Progress::new(job)), ends: job.ends.clone(), uncounted: 0 };
-    let input = builder.source(INPUT, Bytes, Bytes);
+    let progress = Arc::new(Progress::new(job));
+    let meter = Meter { progress, ends: job.ends.clone(), uncounted: 0, all_expired };
+    let input = builder.source(&*job.input, Bytes, Bytes);
     match job.workload {
         Workload::Map => {
             let copies = builder.processor("copy", input).build(move || CopyValue(meter.clone()));
             builder.sink(job.application_id.as_str(), copies, Bytes, Bytes);
         }
-        Workload::Count => {
-            let store = builder.store(StoreBuilder::key_value("counts", Bytes, I64).with_cache());
+        _ => {
+            let store = StoreBuilder::key_value("counts", Bytes, I64).with_cache();
+            let store = builder.store(if job.expiring > 0 {
+                store.ttl(Ttl::stream_time(TTL))
+            } else {
+                store
+            });
             let mut count = builder.processor("count", input);
             let counts = count.attach(&store);
             let updates = count.build(move || Count { meter: meter.clone(), counts });
@@ -99,6 +109,11 @@ pub fn run(job: Job) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     runtime.block_on(async {
-        Err(Application::start(topology(&job)?, config).await?.failed().await.into())
+        let all_expired = Arc::new(Notify::new());
+        let application = Application::start(topology(&job, all_expired.clone())?, config).await?;
+        // A sweep moves no offset, so only a close shows that its last tombstone is committed.
+        application.run_until(all_expired.notified()).await?;
+        println!("closed");
+        std::future::pending().await
     })
 }

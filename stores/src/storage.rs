@@ -115,7 +115,11 @@ impl Drop for Storage {
     fn drop(&mut self) {
         // All tasks' files share the thread that this runs on.
         let backends = std::mem::take(&mut self.backends);
-        if let Err(cause) = catch_panic(|| Ok(backends.into_iter().for_each(drop))) {
+        let close = || {
+            drop(backends);
+            Ok(())
+        };
+        if let Err(cause) = catch_panic(close) {
             tracing::warn!("dropping a store's backend failed: {cause:#}");
         }
     }

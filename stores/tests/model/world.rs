@@ -18,6 +18,8 @@ use crate::RETENTION;
 use crate::backend::MapBackend;
 use crate::plain::{Bytes, Model, Row};
 
+type Wanted = Box<dyn Fn(&Row) -> bool>;
+
 const SPAN: i64 = RETENTION.as_millis() as i64;
 
 #[derive(Clone, Copy, Debug)]
@@ -284,7 +286,7 @@ impl World {
         }
     }
 
-    fn selection(&mut self) -> (Selection, Box<dyn Fn(&Row) -> bool>) {
+    fn selection(&mut self) -> (Selection, Wanted) {
         let [start, end] = [(); 2].map(|()| match self.random.random_range(0..4) {
             0 => Bound::Included(self.key()),
             1 => Bound::Excluded(self.key()),

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use rdkafka::ClientConfig;
 use rdkafka::consumer::Consumer;
 
@@ -12,7 +14,8 @@ use crate::blocking::Blocking;
 use crate::cluster::{Result, is_transient};
 use crate::config::Config;
 
-type Client = Arc<Blocking<KafkaConsumer>>;
+/// Shared from before it exists, so that many tasks who ask at once make one client between them.
+type Client = Shared<BoxFuture<'static, Result<Arc<Blocking<KafkaConsumer>>>>>;
 
 /// No lock is held across a wait, so an asker that is not being polled holds up no other.
 pub(super) struct Inquirer {
@@ -37,20 +40,22 @@ impl Inquirer {
         self.client.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn client(&self) -> Result<Client> {
-        if let Some(client) = self.slot().clone() {
-            return Ok(client);
-        }
-        let settings = self.settings.clone();
-        let client = Blocking::spawn("inquire", move || new_consumer(&settings)).await?;
-        Ok(self.slot().get_or_insert(Arc::new(client)).clone())
+    fn client(&self) -> Client {
+        let new = || {
+            let settings = self.settings.clone();
+            let spawned = Blocking::spawn("inquire", move || new_consumer(&settings));
+            spawned.map(|client| client.map(Arc::new)).boxed().shared()
+        };
+        self.slot().get_or_insert_with(new).clone()
     }
 
     pub async fn ask<T: Send + 'static>(
         &self,
         question: impl FnOnce(&KafkaConsumer) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (client, answered) = (self.client().await?, self.answered.clone());
+        let (shared, answered) = (self.client(), self.answered.clone());
+        let forget = || drop(self.slot().take_if(|current| current.ptr_eq(&shared)));
+        let client = shared.clone().await.inspect_err(|_| forget())?;
         let mut call = std::pin::pin!(client.call(move |consumer| {
             let answer = with_complaint(question(consumer), consumer);
             answered.fetch_add(1, Ordering::Relaxed);
@@ -65,7 +70,7 @@ impl Inquirer {
             }
         };
         if answer.as_ref().is_err_and(is_transient) {
-            self.slot().take_if(|current| Arc::ptr_eq(current, &client));
+            forget();
         }
         answer
     }

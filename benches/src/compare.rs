@@ -1,0 +1,84 @@
+//! `map` and `count`: Millbeck beside Kafka Streams and the floor.
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::Options;
+use crate::data::Input;
+use crate::job::{Guarantee, Workload, name};
+use crate::measure::{Figures, Harness, Side};
+
+#[derive(Serialize)]
+struct Line {
+    workload: String,
+    guarantee: String,
+    millbeck: Figures,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    java: Option<Figures>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    floor: Option<Figures>,
+}
+
+pub fn run(harness: &Harness, options: &Options, workloads: &[Workload]) -> Result<()> {
+    if workloads.is_empty() {
+        return Ok(());
+    }
+    eprintln!("writing {} input records", options.records);
+    let (input, mut out) = (harness.broker.fill(options.records)?, std::io::stdout());
+    if !options.json {
+        writeln!(out, "workload guarantee        side        CPU µs/record   records/s  peak MB")?;
+    }
+    for &workload in workloads {
+        for &guarantee in &options.guarantees {
+            let line = measure(harness, &input, options, workload, guarantee)?;
+            if options.json {
+                writeln!(out, "{}", serde_json::to_string(&line)?)?;
+                continue;
+            }
+            let Line { workload, guarantee, millbeck, java, floor } = line;
+            for (side, figures) in [("millbeck", Some(millbeck)), ("java", java), ("floor", floor)]
+            {
+                let Some(it) = figures else { continue };
+                let (cpu, rate, memory) = (it.cpu_us_per_record, it.records_per_s, it.peak_rss_mb);
+                writeln!(
+                    out,
+                    "{workload:<9}{guarantee:<17}{side:<10}{cpu:>15.2}{rate:>12.0}{memory:>9.0}"
+                )?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The sides take turns, so that a drift in the machine's speed falls on all of them.
+fn measure(
+    harness: &Harness,
+    input: &Input,
+    options: &Options,
+    workload: Workload,
+    guarantee: Guarantee,
+) -> Result<Line> {
+    let run = |side| harness.run(input, side, workload, guarantee);
+    let (mut ours, mut floor, mut java) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
+    for _ in 0..options.runs {
+        ours.push(run(Side::Millbeck)?);
+        // A copy loop does the work of `map` only.
+        if workload == Workload::Map {
+            floor.push(run(Side::Floor)?);
+        }
+        if !options.no_java {
+            java[0].push(run(Side::JavaDefault)?);
+            java[1].push(run(Side::JavaTuned)?);
+        }
+    }
+    let java = java.iter().filter_map(|runs| Figures::median(runs));
+    Ok(Line {
+        workload: name(&workload),
+        guarantee: name(&guarantee),
+        millbeck: Figures::median(&ours).context("no run")?,
+        java: java.min_by(|a, b| a.cpu_us_per_record.total_cmp(&b.cpu_us_per_record)),
+        floor: Figures::median(&floor),
+    })
+}

@@ -85,19 +85,20 @@
 pub use anyhow::Result;
 pub use millbeck_core::partitioner::partition_for_key;
 pub use millbeck_core::{
-    AnyRecord, Error, ErrorKind, Headers, Record, Serde, TaskId, Timestamp, Topic,
+    AnyRecord, DropReason, Drops, Error, ErrorKind, Headers, Optimization, Record, Serde, TaskId,
+    Timestamp, Topic,
 };
 pub use millbeck_processor::store::{
-    Change, Cursor, Entries, KeyValue, KeyValueStore, ReadOnly, ReadOnlyStore, RowKind,
-    SessionStore, Sessions, Store, StoreBuilder, StoreKind, Timestamped, Version, VersionedStore,
-    Versions, WindowStore, Windowed, Windows,
+    AnyStore, Change, Cursor, Entries, KeyValue, KeyValueStore, ReadOnly, ReadOnlyStore, RowKind,
+    SessionStore, Sessions, Store, StoreBuilder, StoreKind, Stores, Timer, Timestamped, Version,
+    VersionedStore, Versions, WindowStore, Windowed, Windows,
 };
 pub use millbeck_processor::topology::{
     Branch, Node, OffsetReset, ProcessorBuilder, Repartition, Sink, Source, TimestampExtractor,
     Topology, TopologyBuilder,
 };
 pub use millbeck_processor::{
-    Context, ErrorPolicy, Every, Origin, Processor, Punctuator, Reaction, TestDriver,
+    Context, ErrorPolicy, Every, Memo, Origin, Processor, Punctuator, Reaction, TestDriver,
     TestDriverBuilder,
 };
 pub use millbeck_runtime::{

@@ -3,9 +3,11 @@
 //! Applications depend on `millbeck`, which re-exports the stable part of this crate.
 
 mod batch;
+mod drops;
 mod error;
 mod headers;
 mod names;
+mod optimization;
 pub mod partitioner;
 mod record;
 pub mod serdes;
@@ -13,9 +15,11 @@ mod time;
 mod topic;
 
 pub use batch::{Batch, RawRecord};
+pub use drops::{DropReason, Drops};
 pub use error::{Error, ErrorKind, catch_panic};
 pub use headers::Headers;
 pub use names::{TaskId, TopicPartition, check_name};
+pub use optimization::Optimization;
 pub use record::{AnyRecord, Record};
 pub use serdes::{Codec, Serde};
 pub use time::Timestamp;

@@ -1,12 +1,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use millbeck_core::{Codec, Record, TaskId, Timestamp};
+use millbeck_core::{Codec, DropReason, Record, TaskId, Timestamp};
 use millbeck_stores::{PendingChange, Stamp};
 
 use crate::processor::{Hooks, Processor};
-use crate::punctuation::{Every, Punctuator};
-use crate::store::{Access, Change, NOT_ATTACHED, RowKind, StoreKind};
+use crate::punctuation::{Call, Every, Punctuator};
+use crate::store::{Access, Change, NOT_ATTACHED, RowKind, StoreKind, Stores};
+use crate::task::Memo;
 use crate::task::flow::Flow;
 use crate::topology::{Branch, Id, MAIN_PORT, StorePlace};
 
@@ -53,6 +54,12 @@ impl<'a, P: Processor> Context<'a, P> {
     #[inline]
     pub fn store<S: StoreKind>(&mut self, store: S) -> S::View<'_> {
         S::view(self.access(store.id()))
+    }
+
+    /// The attached stores, behind a type that does not name the processor.
+    #[inline]
+    pub fn stores(&mut self) -> Stores<'_> {
+        Stores { flow: self.flow.reborrow(), stamp: &self.stamp }
     }
 
     #[inline]
@@ -119,6 +126,39 @@ impl<'a, P: Processor> Context<'a, P> {
         let call = self.hooks.running.context("only a punctuator can ask to be called again")?;
         self.flow.env.timetable.repeat(call);
         Ok(())
+    }
+
+    /// Has `callback` called once before the task's next record, with the time of this call. A commit
+    /// can come first, and a restart forgets it. It replaces a callback that is still waiting.
+    pub fn defer(&mut self, callback: fn(&mut P, &mut Context<'_, P>, Timestamp) -> Result<()>) {
+        let (punctuator, node) = (Punctuator::DEFERRED, self.flow.node);
+        self.hooks.punctuators.insert(punctuator, callback);
+        self.flow.env.timetable.put_off(Call { punctuator, node, time: self.stamp.timestamp });
+    }
+
+    /// A number that is committed with the task's offsets, and so needs no store or topic. Its name
+    /// outlives the process, and is shared by the task's processors. Ask for it in `init`.
+    ///
+    /// Fails if the task's memos would not fit in an offset's metadata, which takes some sixty.
+    pub fn memo(&mut self, name: &str) -> Result<Memo> {
+        self.flow.env.memos.claim(name)
+    }
+
+    /// A memo's number, if it has ever been given one.
+    #[inline]
+    pub fn recall(&self, memo: Memo) -> Option<i64> {
+        self.flow.env.memos.get(memo)
+    }
+
+    /// Sets a memo's number, which commits and rolls back with the task's other work.
+    #[inline]
+    pub fn remember(&mut self, memo: Memo, number: i64) {
+        self.flow.env.memos.set(memo, number);
+    }
+
+    /// Counts a record that the processor passes over on purpose, and logs ever fewer of them.
+    pub fn count_drop(&mut self, reason: DropReason) {
+        self.flow.count_drop(reason);
     }
 
     /// Stops one of this processor's punctuators, which may be the one that is running.

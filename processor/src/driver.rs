@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::{
-    Batch, Error, ErrorKind, RawRecord, Record, TaskId, Timestamp, Topic, TopicPartition,
+    Batch, Drops, Error, ErrorKind, RawRecord, Record, TaskId, Timestamp, Topic, TopicPartition,
 };
 use millbeck_stores::{Home, Log, Stamp, StoreSpec, TaskState};
 
@@ -177,15 +177,15 @@ impl TestDriver {
         std::mem::take(&mut self.counts().skipped)
     }
 
-    /// The number of writes that stores have dropped as expired since the last call.
-    pub fn take_expired_writes(&mut self) -> u64 {
-        std::mem::take(&mut self.counts().expired_writes)
+    /// What has been dropped on purpose since the last call.
+    pub fn take_dropped(&mut self) -> Drops {
+        std::mem::take(&mut self.counts().dropped)
     }
 
     fn counts(&mut self) -> &mut Counts {
         for counts in self.tasks.iter_mut().map(Task::take_counts) {
             self.counts.skipped += counts.skipped;
-            self.counts.expired_writes += counts.expired_writes;
+            self.counts.dropped += counts.dropped;
         }
         &mut self.counts
     }
@@ -223,10 +223,19 @@ impl TestDriver {
         let output: Vec<TopicOutput> = if commit || self.auto_commit || task.commit_requested() {
             let epoch = task.seal().map_err(|failure| failure.error)?;
             task.state_mut().stores.iter_mut().for_each(|store| store.commit());
+            // What a cache released may have put work off.
+            if task.is_unfinished() {
+                self.route(epoch.output)?;
+                return self.work(index);
+            }
             epoch.output
         } else {
             task.take_output()
         };
+        self.route(output)
+    }
+
+    fn route(&mut self, output: Vec<TopicOutput>) -> Result<(), Error> {
         for output in output {
             let topic = output.topic.clone();
             for (raw, _) in output.partition(1, 0)?.iter() {

@@ -16,3 +16,4 @@ pub use driver::{TestDriver, TestDriverBuilder};
 pub use policy::{ErrorPolicy, Reaction};
 pub use processor::Processor;
 pub use punctuation::{Every, Punctuator};
+pub use task::Memo;

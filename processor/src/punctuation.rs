@@ -49,6 +49,11 @@ impl Every {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Punctuator(u64);
 
+impl Punctuator {
+    /// Stands for a node's deferred callback, and is never issued.
+    pub(crate) const DEFERRED: Self = Self(0);
+}
+
 /// An endless stream of due instants, of which `due` is the next.
 #[derive(Clone, Copy)]
 struct Ticks {
@@ -86,7 +91,7 @@ pub(crate) struct Timetable {
     scheduled: HashMap<Punctuator, Scheduled>,
     queues: [BTreeSet<(Timestamp, Punctuator)>; 2],
     issued: u64,
-    /// Calls that have asked to be made again, each once.
+    /// Calls that come before the next record, one at most for each node's punctuator.
     repeats: VecDeque<Call>,
 }
 
@@ -112,9 +117,33 @@ impl Timetable {
         }
     }
 
+    fn is_waiting(&self, call: Call) -> bool {
+        self.repeats.iter().any(|it| (it.punctuator, it.node) == (call.punctuator, call.node))
+    }
+
     pub fn repeat(&mut self, call: Call) {
-        if !self.repeats.contains(&call) {
+        if !self.is_waiting(call) {
+            self.repeats.push_front(call);
+        }
+    }
+
+    pub fn put_off(&mut self, call: Call) {
+        if !self.is_waiting(call) {
             self.repeats.push_back(call);
+        }
+    }
+
+    /// Work that outlasts its interval must not start again at once, or no record would get a turn.
+    pub fn skip_missed(&mut self, punctuator: Punctuator, now: Timestamp) {
+        let missed = |it: &&Scheduled| it.clock == Clock::Wall && it.ticks.due <= now;
+        if let Some(&Scheduled { clock, ticks, node }) =
+            self.scheduled.get(&punctuator).filter(missed)
+        {
+            self.remove(punctuator);
+            ticks
+                .after(now)
+                .into_iter()
+                .for_each(|ticks| self.insert(punctuator, Scheduled { clock, ticks, node }));
         }
     }
 

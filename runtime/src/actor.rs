@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use futures::{Stream, StreamExt, stream};
 use millbeck_core::{TaskId, Timestamp, TopicPartition};
 use millbeck_processor::task::{Failure, Position, Task};
-use millbeck_stores::{Log, TaskState};
+use millbeck_stores::{Log, Now, TaskState};
 use tokio::sync::{mpsc, watch};
 
 use crate::blocking::thread_gone;
@@ -86,6 +86,13 @@ pub(crate) async fn run(
     }
 }
 
+struct Sealed {
+    at: Timestamp,
+    positions: Vec<(TopicPartition, Position)>,
+    caught_up: Vec<TopicPartition>,
+    unfinished: bool,
+}
+
 struct Actor {
     stage: Stage,
     id: TaskId,
@@ -95,8 +102,10 @@ struct Actor {
     commands: mpsc::UnboundedReceiver<ToTask>,
     /// Messages that the writer has had no room for. Output waits in the task, so these are few.
     outbox: VecDeque<ToWriter>,
-    /// When the epoch whose commit is in flight was sealed, and where its inputs stood.
-    sealed: Option<(Timestamp, Vec<(TopicPartition, Position)>)>,
+    /// The epoch whose commit is in flight.
+    sealed: Option<Sealed>,
+    /// Held from the seal of an epoch that has put work off, to the commit of one that has not.
+    unfinished: Option<Arc<()>>,
     asked_for_commit: bool,
     /// The last barrier has passed.
     finished: bool,
@@ -114,7 +123,8 @@ impl Actor {
             (stage.instance.config.task.clone(), stage.instance.globals.clone());
         let mut task = Task::new(graph.clone(), id, settings, state, globals);
         let mut feeds = Vec::new();
-        for Start { source, partition, position } in starts {
+        for Start { source, partition, position, memos } in starts {
+            task.load_memos(memos);
             task.add_input(&graph.sources[source], partition.clone(), position);
             feeds.push(stage.input.read(partition, position.offset));
         }
@@ -131,6 +141,7 @@ impl Actor {
             commands,
             outbox,
             sealed: None,
+            unfinished: None,
             asked_for_commit: false,
             finished: false,
         };
@@ -153,6 +164,7 @@ impl Actor {
 
     async fn work(&mut self) -> Result<(), Failure> {
         self.task.init(Timestamp::now())?;
+        self.note_unfinished();
         let mut queries: mpsc::Receiver<Query> = self.stage.instance.registry.register(self.id);
         let (deadline, deadlines) = watch::channel(None);
         let mut timer = std::pin::pin!(timer_stream(deadlines));
@@ -178,7 +190,7 @@ impl Actor {
                     permit.send(message.unwrap_or_else(|| ToWriter::Output(self.id, self.task.take_output())));
                 }
                 () = self.checkpoints.written() => self.checkpoints.finish(self.task.state_mut()).await?,
-                Some(query) = queries.recv() => query(self.task.state(), self.task.clocks()),
+                Some(query) = queries.recv() => query(self.task.state(), Now { wall: Timestamp::now(), ..self.task.clocks() }),
                 () = std::future::ready(()), if more && open => {}
                 fed = poll_fn(|cx| Self::poll_feeds(&mut self.feeds, &mut self.task, cx)), if open => fed?,
                 _ = timer.next() => {}
@@ -261,28 +273,44 @@ impl Actor {
         self.checkpoints.start_if_due(self.task.state_mut(), self.stage.budget);
     }
 
+    fn note_unfinished(&mut self) -> bool {
+        if self.task.is_unfinished() {
+            self.unfinished = Some(self.stage.instance.unfinished.clone());
+        }
+        self.task.is_unfinished()
+    }
+
     fn seal(&mut self, last: bool) -> Result<(), Failure> {
         let epoch = self.task.seal()?;
-        self.sealed = Some((Timestamp::now(), epoch.positions.clone()));
+        self.sealed = Some(Sealed {
+            at: Timestamp::now(),
+            positions: epoch.positions.clone(),
+            caught_up: self.task.caught_up_inputs().cloned().collect(),
+            unfinished: self.note_unfinished(),
+        });
         self.outbox.push_back(ToWriter::Sealed(self.id, epoch));
         (self.asked_for_commit, self.finished) = (false, last);
         Ok(())
     }
 
     fn committed(&mut self, ends: Option<&HashMap<TopicPartition, i64>>) {
-        let Some((sealed_at, positions)) = self.sealed.take() else { return };
+        let Some(Sealed { at, positions, caught_up, unfinished }) = self.sealed.take() else {
+            return;
+        };
+        self.unfinished.take_if(|_| !unfinished);
         for store in &mut self.task.state_mut().stores {
             store.commit();
             // The broker's answer proves that nobody else has written the changelog meanwhile.
             let Some(ends) = ends else { continue };
-            let position = match &store.spec().log {
-                Log::Changelog(changelog) => ends.get(changelog).copied(),
+            let (position, current) = match &store.spec().log {
+                Log::Changelog(changelog) => (ends.get(changelog).copied(), true),
                 Log::Source(source) => {
-                    positions.iter().find(|(input, _)| input == source).map(|(_, at)| at.offset)
+                    let input = positions.iter().find(|(input, _)| input == source);
+                    (input.map(|(_, position)| position.offset), caught_up.contains(source))
                 }
                 Log::None | Log::Global(_) => continue,
             };
-            store.advance_mark(0, position, Some(sealed_at));
+            store.advance_mark(0, position, current.then_some(at));
         }
     }
 
@@ -291,7 +319,7 @@ impl Actor {
         self.stage.instance.count(|stats| {
             stats.processed += counts.processed;
             stats.skipped += counts.skipped;
-            stats.expired_writes += counts.expired_writes;
+            stats.dropped += counts.dropped;
         });
     }
 }

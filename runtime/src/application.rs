@@ -69,6 +69,7 @@ impl Application {
             globals_loaded: watch::Sender::new(false),
             closing: watch::Sender::new(false),
             commit_wanted: Notify::new(),
+            unfinished: Arc::new(()),
             stats: Default::default(),
         });
         let (publisher, outcome) = watch::channel(None);
@@ -150,6 +151,9 @@ impl Application {
             .collect();
         // Offsets before ends: whatever committed input has caused is within the ends.
         let committed = cluster.committed(partitions.clone()).await?;
+        if Arc::strong_count(&self.instance.unfinished) > 1 {
+            return Ok(false);
+        }
         for (partition, committed) in partitions.iter().zip(committed) {
             if committed.map(|committed| committed.offset)
                 != Some(cluster.extent(partition).await?.end)

@@ -8,7 +8,9 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, MaybeDone, maybe_done};
 use millbeck_core::{Error, ErrorKind, TaskId};
-use millbeck_stores::{FileOptions, Load, Log, Mark, Saved, StateDirectory, Storage, TaskState};
+use millbeck_stores::{
+    ByteStore, FileOptions, Load, Log, Mark, Saved, StateDirectory, Storage, TaskState,
+};
 use tempfile::TempDir;
 use tokio::time::Instant;
 
@@ -213,7 +215,7 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// If the file has been found damaged, sets it aside and empties the stores, so that the next
+    /// If the file has been found damaged, sets it aside and empties the persistent stores, so that the next
     /// takeover rebuilds them. Tells whether it did.
     pub async fn discard_if_damaged(&mut self, state: &mut TaskState) -> bool {
         let task = self.task;
@@ -226,7 +228,8 @@ impl Checkpoints {
         }
         let rebuilt = state.persistent().count() as u64;
         self.instance.count(|stats| stats.rebuilt_stores += rebuilt);
-        *state = TaskState::new(state.stores.iter().map(|store| store.spec().clone()));
+        let persistent = state.stores.iter_mut().filter(|store| store.spec().is_persistent());
+        persistent.for_each(|store| *store = ByteStore::new(store.spec().clone()));
         *self = Self { discarded: true, ..Self::new(self.instance.clone(), task) };
         true
     }

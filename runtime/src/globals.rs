@@ -55,13 +55,17 @@ impl Globals {
 
     /// Runs until the application closes, which a fault that does not pass makes it do.
     pub async fn run(mut self) -> Self {
-        let instance = self.instance.clone();
-        tokio::select! {
-            () = instance.closed() => {}
-            fault = self.work() => {
-                self.fault = Some(fault);
-                instance.close();
+        /// However this ends, tasks must not go on with stores that nobody keeps current.
+        struct CloseOnDrop(Arc<Instance>);
+        impl Drop for CloseOnDrop {
+            fn drop(&mut self) {
+                self.0.close();
             }
+        }
+        let guard = CloseOnDrop(self.instance.clone());
+        tokio::select! {
+            () = guard.0.closed() => {}
+            fault = self.work() => self.fault = Some(fault),
         }
         self
     }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use millbeck_core::Drops;
 use millbeck_processor::store::GlobalState;
 use millbeck_processor::topology::Topology;
 use tokio::sync::{Notify, watch};
@@ -20,8 +21,8 @@ pub struct Stats {
     pub processed: u64,
     /// Errors skipped by policy, and records passed over for their timestamps.
     pub skipped: u64,
-    /// Writes that a store dropped, because they were older than its retention.
-    pub expired_writes: u64,
+    /// Records and store writes that were passed over on purpose, by reason.
+    pub dropped: Drops,
     /// Changelog records replayed into stores.
     pub restored: u64,
     /// Stores whose local data was of no use, and that were read from their changelogs afresh.
@@ -48,6 +49,8 @@ pub(crate) struct Instance {
     pub layout: watch::Sender<Arc<Layout>>,
     /// Asks the writer for a commit, from outside the tasks.
     pub commit_wanted: Notify,
+    /// Each task that has put work off, which no offset shows, holds a clone.
+    pub unfinished: Arc<()>,
     pub stats: Mutex<Stats>,
 }
 

@@ -1,18 +1,42 @@
-//! A position as a committed offset, with its partition time in Kafka Streams' metadata.
+//! A position as a committed offset, with its partition time and its task's memos in Kafka Streams' metadata.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use millbeck_core::Timestamp;
-use millbeck_processor::task::Position;
+use millbeck_processor::task::{Position, Remembered};
 
 use crate::cluster::CommittedOffset;
 
 const VERSION: u8 = 2;
 
-pub(crate) fn encode(position: Position) -> CommittedOffset {
+pub(crate) fn encode(position: Position, memos: &Remembered) -> CommittedOffset {
     let time = position.partition_time.map_or(-1, Timestamp::as_millis);
-    let metadata = STANDARD.encode([&[VERSION][..], &time.to_be_bytes()].concat());
-    CommittedOffset { offset: position.offset, metadata }
+    let mut bytes = [&[VERSION][..], &time.to_be_bytes()].concat();
+    if !memos.is_empty() {
+        bytes.extend((memos.len() as u32).to_be_bytes());
+    }
+    for (name, number) in memos {
+        bytes.extend(
+            [&(name.len() as u32).to_be_bytes(), name.as_bytes(), &number.to_be_bytes()].concat(),
+        );
+    }
+    CommittedOffset { offset: position.offset, metadata: STANDARD.encode(bytes) }
+}
+
+/// As many as can be read.
+pub(crate) fn memos(committed: &CommittedOffset) -> Remembered {
+    /// The version, the partition time, and the number of memos.
+    const HEAD: usize = 13;
+    let bytes = STANDARD.decode(&committed.metadata).unwrap_or_default();
+    let mut rest = bytes.get(HEAD..).filter(|_| bytes[0] == VERSION).unwrap_or_default();
+    let next = || {
+        let (&length, tail) = rest.split_first_chunk()?;
+        let (name, tail) = tail.split_at_checked(u32::from_be_bytes(length) as usize)?;
+        let (&number, tail) = tail.split_first_chunk()?;
+        rest = tail;
+        Some((str::from_utf8(name).ok()?.into(), i64::from_be_bytes(number)))
+    };
+    std::iter::from_fn(next).collect()
 }
 
 /// Metadata that cannot be read means no partition time, as in Java.
@@ -47,13 +71,16 @@ mod tests {
                 vector["partitionTime"],
                 "{vector}"
             );
-            if committed.metadata.len() == 12
-                && STANDARD.decode(&committed.metadata).unwrap()[0] == VERSION
-            {
-                assert_eq!(encode(position), committed);
+            let memos = memos(&committed);
+            assert_eq!(
+                serde_json::json!(memos.first().map(|(_, number)| number)),
+                vector["entry 'agg'"]
+            );
+            if committed.metadata.starts_with("Ag") || committed.metadata.starts_with("Av") {
+                assert_eq!(encode(position, &memos), committed);
                 written += 1;
             }
         }
-        assert_eq!(written, 2);
+        assert_eq!(written, 3);
     }
 }

@@ -87,7 +87,8 @@ impl Restore<'_> {
         let starts = mark.positions.clone();
         self.state.stores[index].set_mark(mark);
         self.replay(index, consumer, tails, starts).await?;
-        self.state.stores[index].advance_mark(0, None, Some(now));
+        let current = tails.iter().all(|tail| tail.end == tail.extent.end);
+        self.state.stores[index].advance_mark(0, None, current.then_some(now));
         Ok(())
     }
 
@@ -109,8 +110,14 @@ impl Restore<'_> {
         });
         let mut feeds = stream::select_all(feeds);
         while let Some(behind) = (0..tails.len()).find(|&place| left(place, &positions) > 0) {
-            let fetched = timeout(STALL_TIMEOUT, feeds.next()).await;
-            let fetched = fetched.map_err(|_| stalled(&tails[behind], positions[behind]))?;
+            let restored = || self.instance.count(|stats| stats.restored);
+            let before = restored();
+            let fetched = match timeout(STALL_TIMEOUT, feeds.next()).await {
+                Ok(fetched) => fetched,
+                // Others have moved, so it is only waiting its turn to be fetched.
+                Err(_) if restored() != before => continue,
+                Err(_) => return Err(stalled(&tails[behind], positions[behind])),
+            };
             let (place, fetched) = fetched.ok_or_else(thread_gone)??;
             let (store, before) = (&mut self.state.stores[index], positions[place]);
             let offsets = before..fetched.next_offset.min(tails[place].end).max(before);
@@ -168,7 +175,7 @@ fn unfit(
     let mark = store.mark()?;
     let pairs = || mark.positions.iter().zip(tails);
     if store.has_other_layout() {
-        Some("it was saved as another kind of store, or with other segments")
+        Some("it was saved as another kind of store, or with another retention")
     } else if mark.log_id != log_id || mark.positions.len() > tails.len() {
         Some("that is not the topic that it was built from")
     } else if pairs().any(|(position, tail)| !(tail.extent.start..=tail.end).contains(position)) {

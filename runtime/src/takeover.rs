@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
-use millbeck_processor::task::Position;
+use millbeck_processor::task::{Position, Remembered};
 use millbeck_processor::topology::OffsetReset;
 use millbeck_stores::{Log, Mark};
 
@@ -31,6 +31,7 @@ pub(crate) struct Start {
     pub source: usize,
     pub partition: TopicPartition,
     pub position: Position,
+    pub memos: Remembered,
 }
 
 impl Takeover<'_> {
@@ -48,6 +49,7 @@ impl Takeover<'_> {
                     self.restore.store(index, self.changelogs, &[tail], partitions).await?;
                 }
                 Log::Source(source) => {
+                    self.check_spread(index, &source, partitions)?;
                     // A task can lack its partition of a topic that need not be co-partitioned.
                     if let Some(start) = starts.iter().find(|start| start.partition == source) {
                         let whole = Tail::whole(instance, source).await?;
@@ -71,6 +73,7 @@ impl Takeover<'_> {
         let mut starts = Vec::new();
         for ((topic, partition), committed) in inputs.into_iter().zip(committed) {
             let extent = cluster.extent(&partition).await?;
+            let memos = committed.as_ref().map(offsets::memos).unwrap_or_default();
             let committed = committed.as_ref().map(offsets::decode);
             let mut position = committed.unwrap_or_default();
             let in_range = |offset: &i64| (extent.start..=extent.end).contains(offset);
@@ -86,14 +89,38 @@ impl Takeover<'_> {
                     self.latest.insert(partition.clone(), position.offset);
                 }
             }
-            starts.push(Start { source: topic.source, partition, position });
+            starts.push(Start { source: topic.source, partition, position, memos });
         }
         Ok(starts)
     }
 
+    /// No changelog's partition count guards a store that its input restores.
+    fn check_spread(&self, index: usize, source: &TopicPartition, partitions: u32) -> Result<()> {
+        let (store, topics) = (&self.restore.state.stores[index], self.restore.topics);
+        let same_topic =
+            |mark: &&Mark| topics.info(&source.topic).is_some_and(|it| it.id == mark.log_id);
+        match store.mark().filter(same_topic).filter(|mark| mark.partitions != partitions) {
+            Some(mark) => Err(self.respread(index, mark).advise(
+                "Its keys have moved. Write the topic's rows again, and delete the state directory",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn respread(&self, index: usize, mark: &Mark) -> Error {
+        let inputs = &self.restore.topics.layout.inputs[self.task.sub_topology as usize];
+        let message = format!(
+            "the store {:?} was filled from {} partitions, and now {}",
+            self.restore.state.stores[index].spec().name,
+            mark.partitions,
+            crate::layout::list(inputs)
+        );
+        Error::new(ErrorKind::Topic, message)
+    }
+
     /// A store with no log cannot be rebuilt, so data that does not fit is an error.
     fn keep_unlogged(&mut self, index: usize, partitions: u32) -> Result<()> {
-        let store = &mut self.restore.state.stores[index];
+        let store = &self.restore.state.stores[index];
         let (name, layout) = (&store.spec().name, store.spec().layout.to_string());
         let misfit = match store.mark() {
             Some(mark) if mark.layout != layout => {
@@ -103,18 +130,10 @@ impl Takeover<'_> {
                 );
                 Error::new(ErrorKind::Storage, message)
             }
-            Some(mark) if mark.partitions != partitions => {
-                let inputs = &self.restore.topics.layout.inputs[self.task.sub_topology as usize];
-                let message = format!(
-                    "the store {name:?} was filled from {} partitions, and now {}",
-                    mark.partitions,
-                    crate::layout::list(inputs)
-                );
-                Error::new(ErrorKind::Topic, message)
-            }
+            Some(mark) if mark.partitions != partitions => self.respread(index, mark),
             _ => {
                 let as_of = Timestamp::now().as_millis();
-                store.set_mark(Mark {
+                self.restore.state.stores[index].set_mark(Mark {
                     layout,
                     log_id: 0,
                     partitions,

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::{Batch, Error, TaskId, Timestamp, TopicPartition};
-use millbeck_processor::task::{Epoch, Position, TopicOutput};
+use millbeck_processor::task::{Epoch, TopicOutput};
 use millbeck_stores::Logged;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
-use crate::cluster::{Producer, Result};
+use crate::cluster::{CommittedOffset, Producer, Result};
 use crate::config::Guarantee;
 use crate::instance::Instance;
 use crate::offsets;
@@ -47,8 +47,8 @@ struct Link {
     /// Whether the task has written anything since its last commit.
     wrote: bool,
     sealed: Option<Epoch>,
-    /// The positions last committed, and when.
-    committed: Option<(Vec<(TopicPartition, Position)>, Instant)>,
+    /// The offsets last committed, and when.
+    committed: Option<(Vec<(TopicPartition, CommittedOffset)>, Instant)>,
 }
 
 struct SinkTopic {
@@ -208,21 +208,18 @@ impl Writer {
         let (mut changelogs, mut offsets, mut contributors) = (Vec::new(), Vec::new(), Vec::new());
         for link in self.links.values_mut() {
             let Some(epoch) = link.sealed.take() else { continue };
-            let unmoved = |(positions, at): &(_, Instant)| {
-                *positions == epoch.positions && at.elapsed() < RECOMMIT_INTERVAL
-            };
+            let positions = epoch.positions.into_iter();
+            let own =
+                Vec::from_iter(positions.map(|(at, it)| (at, offsets::encode(it, &epoch.memos))));
+            let unmoved =
+                |(last, at): &(_, Instant)| *last == own && at.elapsed() < RECOMMIT_INTERVAL;
             if !std::mem::take(&mut link.wrote) && link.committed.as_ref().is_some_and(unmoved) {
                 let _ = link.commands.send(ToTask::Committed(None));
                 continue;
             }
             changelogs.extend(epoch.changelogs);
-            offsets.extend(
-                epoch
-                    .positions
-                    .iter()
-                    .map(|(at, position)| (at.clone(), offsets::encode(*position))),
-            );
-            link.committed = Some((epoch.positions, Instant::now()));
+            offsets.extend(own.iter().cloned());
+            link.committed = Some((own, Instant::now()));
             contributors.push(link.commands.clone());
         }
         if contributors.is_empty() {

@@ -97,6 +97,9 @@ pub struct Layout {
     pub timestamped: bool,
     /// With one, each value ends with the time of its write. Only for [`Shape::KeyValue`].
     pub ttl: Option<Ttl>,
+    /// Whether the rows can be read in the order of their times too: a slot's own, or the one with
+    /// which a plain key's value ends. Not for [`Shape::Versioned`].
+    pub indexed: bool,
 }
 
 /// A row's place in a store that is not [`Shape::KeyValue`].
@@ -128,7 +131,7 @@ impl Default for Progress {
 impl Layout {
     /// With plain values.
     pub fn plain(shape: Shape) -> Self {
-        Self { shape, timestamped: false, ttl: None }
+        Self { shape, timestamped: false, ttl: None, indexed: false }
     }
 
     /// `None` for a store that keeps everything.
@@ -157,6 +160,7 @@ impl Layout {
             _ if self.ttl.is_some_and(|ttl| too_short(ttl.span)) => {
                 Some("needs a TTL of at least 1 ms")
             }
+            _ if self.ttl.is_some() && self.indexed => Some("holds timers, and so takes no TTL"),
             _ => None,
         }
     }
@@ -164,7 +168,7 @@ impl Layout {
     /// The length of the segment's number in front of a local key.
     #[inline]
     pub(crate) fn prefix_length(&self) -> usize {
-        if self.shape == Shape::KeyValue { 0 } else { size_of::<u64>() }
+        if self.shape == Shape::KeyValue && !self.indexed { 0 } else { size_of::<u64>() }
     }
 
     fn segment_millis(&self) -> u64 {
@@ -172,9 +176,13 @@ impl Layout {
         length.as_millis().try_into().unwrap_or(u64::MAX)
     }
 
+    /// The segment of a slot. With an index, every other number is left for that.
     #[inline]
     pub(crate) fn segment(&self, time: Timestamp) -> u64 {
-        time.as_millis().max(0).unsigned_abs() / self.segment_millis()
+        if self.shape == Shape::KeyValue {
+            return 0;
+        }
+        (time.as_millis().max(0).unsigned_abs() / self.segment_millis()) << u8::from(self.indexed)
     }
 
     /// The earliest time of a slot that is still retained.
@@ -265,13 +273,16 @@ impl fmt::Display for Layout {
         if let Some(ttl) = self.ttl {
             f.write_str(if ttl.by_wall_clock { " ttl=wall-clock" } else { " ttl=stream-time" })?;
         }
-        self.retention().map_or(Ok(()), |_| write!(f, " segment={}", self.segment_millis()))
+        if self.indexed {
+            f.write_str(" indexed")?;
+        }
+        self.retention().map_or(Ok(()), |span| write!(f, " retention={}", span.as_millis()))
     }
 }
 
 /// Sorts as the number does.
 #[inline]
-fn ordered(number: i64) -> [u8; 8] {
+pub(crate) fn ordered(number: i64) -> [u8; 8] {
     (number ^ i64::MIN).to_be_bytes()
 }
 
@@ -306,4 +317,10 @@ pub(crate) fn rows_of_keys(keys: &KeyRange) -> KeyRange {
 pub(crate) fn rows_of_key(key: &[u8], from: Timestamp, to: Timestamp) -> KeyRange {
     let end = KeyRange::prefix(&first_row(key, Some(to))).end;
     KeyRange { start: first_row(key, Some(from)), end }
+}
+
+/// The rows of an index from one time to another, inclusive.
+pub(crate) fn rows_of_times(from: Timestamp, to: Timestamp) -> KeyRange {
+    let end = KeyRange::prefix(&ordered(to.as_millis())).end;
+    KeyRange { start: Blob::from_slice(&ordered(from.as_millis())), end }
 }

@@ -2,10 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use millbeck_core::{Error, Timestamp, catch_panic};
 
-use crate::layout::{BEFORE_TIME, Now, rows_of_key, rows_of_keys};
+use crate::layout::{BEFORE_TIME, Now, Shape, rows_of_key, rows_of_keys, rows_of_times};
 use crate::range::{Blob, KeyRange};
 use crate::store::{ByteStore, View};
 
@@ -28,33 +28,41 @@ pub struct Selection {
     pub(crate) rows: KeyRange,
     pub(crate) times: RangeInclusive<Timestamp>,
     highest_tie: i64,
+    /// Whether `rows` are those of the index.
+    pub(crate) by_time: bool,
 }
 
 impl Selection {
     /// These keys of a key-value store. The default range selects all of a store of any kind.
     pub fn plain(rows: KeyRange) -> Self {
-        Self { rows, times: BEFORE_TIME..=Timestamp::MAX, highest_tie: i64::MAX }
+        Self { rows, times: BEFORE_TIME..=Timestamp::MAX, highest_tie: i64::MAX, by_time: false }
     }
 
     /// The slots of one key whose times lie in `times`.
     pub fn of_key(key: &[u8], times: RangeInclusive<Timestamp>) -> Self {
         let rows = rows_of_key(key, *times.start(), *times.end());
-        Self { rows, times, highest_tie: i64::MAX }
+        Self { times, ..Self::plain(rows) }
     }
 
     /// The slots of a range of keys whose times lie in `times`.
     pub fn of_keys(keys: &KeyRange, times: RangeInclusive<Timestamp>) -> Self {
-        Self { rows: rows_of_keys(keys), times, highest_tie: i64::MAX }
+        Self { times, ..Self::plain(rows_of_keys(keys)) }
+    }
+
+    /// The rows of an indexed store whose times lie in `times`, by time, tie and key.
+    pub fn by_time(times: RangeInclusive<Timestamp>) -> Self {
+        let rows = rows_of_times(*times.start(), *times.end());
+        Self { times, by_time: true, ..Self::plain(rows) }
+    }
+
+    /// Whether it needs an index.
+    pub fn is_by_time(&self) -> bool {
+        self.by_time
     }
 
     /// Leaves out the slots with a higher tie.
     pub fn up_to_tie(self, highest_tie: i64) -> Self {
         Self { highest_tie, ..self }
-    }
-
-    /// Leaves what comes after a key that a scan in this direction gave.
-    pub fn pass(&mut self, row_key: &[u8], backwards: bool) {
-        self.rows.pass(row_key, backwards);
     }
 }
 
@@ -81,6 +89,11 @@ impl<'a> Scan<'a> {
         Self { store, view, selection, now, ascending: None, descending: None, failed: false }
     }
 
+    /// Narrows `selection`, which this scan began with, to what the scan has not given yet.
+    pub fn leave_rest(self, selection: &mut Selection) {
+        selection.rows = self.selection.rows;
+    }
+
     fn step(&mut self, descending: bool) -> Option<Result<(Blob, Blob), Error>> {
         if self.failed || self.selection.rows.is_empty() || self.selection.times.is_empty() {
             return None;
@@ -91,23 +104,28 @@ impl<'a> Scan<'a> {
     }
 
     fn advance(&mut self, descending: bool) -> Result<Option<(Blob, Blob)>> {
-        let Selection { rows, times, highest_tie } = &mut self.selection;
         let slot = if descending { &mut self.descending } else { &mut self.ascending };
         let merge = match slot {
             Some(merge) => merge,
             None => {
-                let sources = self.store.sources(self.view, rows, times, descending)?;
+                let sources = self.store.sources(self.view, &self.selection, descending)?;
                 slot.insert(Merge::new(sources, descending)?)
             }
         };
+        let Selection { rows, times, highest_tie, by_time } = &mut self.selection;
         let layout = &self.store.spec().layout;
         while let Some((key, value)) = merge.next()?.filter(|(key, _)| rows.contains(key)) {
             let Some(mut value) = value else { continue };
-            if layout.prefix_length() > 0 {
+            if layout.shape != Shape::KeyValue {
                 let (time, tie) = layout.times(&key);
                 if !times.contains(&time) || tie > *highest_tie {
                     continue;
                 }
+            }
+            if *by_time {
+                rows.pass(&key, descending);
+                let row = self.store.indexed_row(self.view, &key)?;
+                return row.context("its index names a row that it does not have").map(Some);
             }
             if let Some(now) = self.now {
                 let Some(live) = layout.live_value(&value, now) else { continue };

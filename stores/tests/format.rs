@@ -30,6 +30,11 @@ fn specs() -> Vec<StoreSpec> {
         ("duplicates", Layout::plain(window(true))),
         ("session", Layout::plain(Shape::Session { retention: RETENTION })),
         ("versioned", Layout::plain(Shape::Versioned { retention: RETENTION })),
+        ("timers", Layout { indexed: true, ..plain }),
+        (
+            "indexed",
+            Layout { indexed: true, ..Layout::plain(Shape::Session { retention: RETENTION }) },
+        ),
     ];
     let spec = |(name, layout): (&str, _)| StoreSpec {
         name: name.into(),
@@ -165,6 +170,7 @@ fn this_version_writes_format_1() {
     }
     if !fixture().exists() {
         copy_files(&ours, &fixture());
+        fs::remove_file(fixture().join("lock")).unwrap();
         panic!("there was no fixture for this format: commit the one that has been written");
     }
     let (pinned, _temporary) = copy_of_fixture();

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use millbeck::serdes::{I64, Ignore, Nullable, Utf8};
 use millbeck::{
-    Context, Every, Node, Placement, Processor, Record, Result, RowKind, StoreBuilder, TestDriver,
-    Timestamp, Timestamped, Topic, Topology, Ttl, Windowed,
+    Context, DropReason, Every, Node, Placement, Processor, Record, Result, RowKind, StoreBuilder,
+    TestDriver, Timestamp, Timestamped, Topic, Topology, Ttl, Windowed,
 };
 
 use crate::topologies::*;
@@ -159,7 +159,10 @@ fn a_write_past_the_retention_is_dropped_and_counted_and_no_time_overflows() {
     let last = Windowed { key: key.clone(), start: Timestamp::MAX, end: Timestamp::MAX };
     assert_eq!(windows.iter().map(Result::unwrap).collect::<Vec<_>>(), [(last, i64::MAX)]);
     assert_eq!(windows.fetch_range(&key, ..Timestamp::MAX).count(), 0);
-    assert_eq!((driver.take_expired_writes(), driver.take_expired_writes()), (2, 0));
+    assert_eq!(
+        (driver.take_dropped().of(DropReason::Expired), driver.take_dropped().total()),
+        (2, 0)
+    );
 
     let (mut driver, store) = driver_with(StoreBuilder::versioned("s", Utf8, I64, Duration::MAX));
     let mut versions = driver.store(&store);
@@ -308,6 +311,8 @@ fn a_store_that_cannot_work_is_named_at_build() {
     builder.store(plain("instant").ttl(Ttl::wall_clock(Duration::ZERO)));
     builder.global_store("shared", plain("first").ttl(Ttl::wall_clock(TEN)));
     builder.global_store("shared", plain("second"));
+    builder.global_store("history", StoreBuilder::versioned("history", Utf8, Utf8, TEN));
+    builder.read_only_store("sessions", StoreBuilder::session("sessions", Utf8, Utf8, TEN));
     builder.read_only_store("in", plain("fed"));
     let source = builder.source("in", Utf8, Utf8);
     let _: Node<()> = builder.processor("idle", source).build(run((), |(), _, _: Text| Ok(())));
@@ -318,7 +323,9 @@ fn a_store_that_cannot_work_is_named_at_build() {
             "\"brief\" needs a retention",
             "\"void\" could hold nothing",
             "\"instant\" needs a TTL",
-            "\"first\" is read-only",
+            "\"first\" is filled from a topic, and so cannot",
+            "\"history\" is global",
+            "\"sessions\" is filled from a topic, and so must",
             "two global stores hold the topic \"shared\"",
             "\"in\" is read twice",
         ],

@@ -124,22 +124,12 @@ async fn a_global_store_follows_new_partitions_and_passes_over_aborted_records()
 }
 
 #[tokio::test]
-async fn a_global_topic_with_another_kinds_keys_stops_the_application() {
-    let bed = Bed::memory();
-    let (input, rows) = (bed.topic("in", 1).await, bed.topic("rows", 1).await);
-    let mut builder = Topology::builder();
-    let retention = std::time::Duration::from_secs(1);
-    let store = builder.global_store(&rows, StoreBuilder::session("rows", Utf8, Utf8, retention));
-    let source = builder.source(input, Utf8, Utf8);
-    let mut node = builder.processor("idle", source);
-    node.attach(&store);
-    let _: millbeck::Node<()> = node.build(run((), |(), _, _: Text| Ok(())));
-    let application = bed.start(&builder.build().unwrap()).await;
-    within(application.drain()).await.unwrap();
-    bed.produce(&rows, [raw("short", "", 1)]).await;
-    let error = within(application.failed()).await;
-    assert_eq!(
-        (error.kind(), error.topic(), error.offset()),
-        (ErrorKind::Topic, Some(&*rows), Some(0))
-    );
+async fn a_fed_store_whose_topic_has_grown_is_refused() {
+    let bed = Bed::kafka();
+    let ((input, _), rows) = (bed.in_and_out(1).await, bed.topic("rows", 1).await);
+    finish(bed.start(&lookup(&bed, false)).await).await;
+    tokio::join!(bed.broker().grow_topic(&input, 2), bed.broker().grow_topic(&rows, 2));
+    let error = within(bed.start(&lookup(&bed, false)).await.failed()).await;
+    assert_eq!(error.kind(), ErrorKind::Topic);
+    assert_mentions(&error, &["filled from 1 partitions", "has 2"]);
 }

@@ -249,3 +249,45 @@ async fn a_backends_failure_stops_the_application_and_loses_nothing() {
         bed.assert_counted(&output, 2, 2).await;
     }
 }
+
+#[tokio::test]
+async fn a_global_store_that_fails_stops_the_application() {
+    let bed = Bed::memory();
+    let (input, rows) = (bed.topic("in", 1).await, bed.topic("rows", 1).await);
+    let mut builder = Topology::builder();
+    let store = builder.global_store(&rows, counts_store().backend(|_| Ok(Broken("save"))));
+    let source = builder.source(input, Utf8, Utf8);
+    let mut node = builder.processor("idle", source);
+    node.attach(&store);
+    let _: Node<()> = node.build(run((), |(), _, _: Text| Ok(())));
+    let often = |config: millbeck::ConfigBuilder| config.set("checkpoint.interval.ms", 0);
+    let application = bed.start_with(&builder.build().unwrap(), often).await;
+    assert_mentions(&within(application.failed()).await, &["\"counts\"", "save is out of order"]);
+}
+
+#[tokio::test]
+async fn work_that_outlasts_its_interval_leaves_room_for_records() {
+    let bed = Bed::memory();
+    let (input, output) = bed.in_and_out(1).await;
+    let slow = run_with_init(
+        0_u32,
+        |_, ctx| {
+            let every = Every::wall_clock(Duration::from_millis(10));
+            ctx.schedule(every, |this, ctx, _| {
+                std::thread::sleep(Duration::from_millis(2));
+                this.state += 1;
+                if this.state.is_multiple_of(10) { Ok(()) } else { ctx.call_again() }
+            })
+            .map(drop)
+        },
+        |calls, ctx, record: Text| ctx.forward(record.with_value(calls.to_string())),
+    );
+    let application = bed.start(&through(&input, &output, slow)).await;
+    until(async || {
+        bed.produce_keys(&input, 1, 1).await;
+        bed.values(&output).await.iter().any(|calls| calls.len() > 1)
+    })
+    .await;
+    assert!(bed.values(&output).await.iter().all(|calls| calls.ends_with('0')));
+    application.close().await.unwrap();
+}

@@ -5,6 +5,8 @@ mod json;
 mod numbers;
 mod text;
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
 pub use codec::Codec;
@@ -34,6 +36,41 @@ pub trait Serde: Send + Sync + 'static {
     fn is_null(&self, _item: &Self::Item) -> bool {
         false
     }
+
+    /// The part of an encoded key that decides its partition in a sink's topic. All of it, unless
+    /// it has a window.
+    fn partition_key<'a>(&self, encoded: &'a [u8]) -> &'a [u8] {
+        encoded
+    }
+}
+
+/// So that one serde can serve in several places, and be chosen at run time.
+impl<S: Serde + ?Sized> Serde for Arc<S> {
+    type Item = S::Item;
+
+    #[inline]
+    fn serialize(&self, item: &Self::Item, out: &mut Vec<u8>) -> Result<()> {
+        S::serialize(self, item, out)
+    }
+
+    #[inline]
+    fn deserialize(&self, bytes: &[u8]) -> Result<Self::Item> {
+        S::deserialize(self, bytes)
+    }
+
+    fn null(&self) -> Option<Self::Item> {
+        S::null(self)
+    }
+
+    #[inline]
+    fn is_null(&self, item: &Self::Item) -> bool {
+        S::is_null(self, item)
+    }
+
+    #[inline]
+    fn partition_key<'a>(&self, encoded: &'a [u8]) -> &'a [u8] {
+        S::partition_key(self, encoded)
+    }
 }
 
 /// Makes a key or value an `Option`, with `None` for null. Zero bytes are not a null.
@@ -57,6 +94,10 @@ impl<S: Serde> Serde for Nullable<S> {
 
     fn is_null(&self, item: &Self::Item) -> bool {
         item.as_ref().is_none_or(|item| self.0.is_null(item))
+    }
+
+    fn partition_key<'a>(&self, encoded: &'a [u8]) -> &'a [u8] {
+        self.0.partition_key(encoded)
     }
 }
 

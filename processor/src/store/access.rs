@@ -9,8 +9,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use millbeck_core::{Codec, Error};
 use millbeck_stores::{ByteStore, KeyRange, Layout, Now, Stamp, TaskState};
 
-use super::{NOT_ATTACHED, StorePlan};
-use crate::task::flow::Env;
+use super::{NOT_ATTACHED, StoreKind, StorePlan};
+use crate::task::flow::{Env, Flow};
 use crate::task::output::check_size;
 use crate::topology::StorePlace;
 
@@ -35,6 +35,20 @@ impl GlobalState {
     /// The stores, to keep current.
     pub fn write(&self) -> RwLockWriteGuard<'_, TaskState> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A processor's attached stores, for code that does not know which processor it runs in.
+pub struct Stores<'a> {
+    pub(crate) flow: Flow<'a>,
+    pub(crate) stamp: &'a Stamp,
+}
+
+impl Stores<'_> {
+    /// As [`Context::store`](crate::Context::store).
+    #[inline]
+    pub fn open<S: StoreKind>(&mut self, store: S) -> S::View<'_> {
+        S::view(self.flow.access(store.id(), self.stamp))
     }
 }
 

@@ -7,9 +7,11 @@ use anyhow::Result;
 use millbeck_core::{Codec, Serde};
 use millbeck_stores::{Backend, Home, Layout, Shape, StorePart, Ttl};
 
+use super::timers::WithDue;
 use super::timestamped::WithTimestamp;
 use super::{
-    Backing, KeyValue, ReadOnly, RowKind, Sessions, StorePlan, Timestamped, Versions, Windows,
+    Backing, KeyValue, ReadOnly, RowKind, Sessions, StorePlan, Timer, Timestamped, Versions,
+    Windows,
 };
 use crate::topology::Id;
 
@@ -46,6 +48,16 @@ impl<K: Send + 'static, V: Send + 'static> StoreBuilder<KeyValue<K, Timestamped<
     }
 }
 
+impl<K: Send + 'static, V: Send + 'static> StoreBuilder<KeyValue<K, Timer<V>>> {
+    /// A key-value store whose values each have a due time, and can be read in the order of that.
+    pub fn timers(name: &str, key: impl Serde<Item = K>, value: impl Serde<Item = V>) -> Self {
+        let always_null = is_always_null(&value);
+        let mut builder = Self::plain(name, Shape::KeyValue, key, WithDue(value));
+        builder.0.plan.always_null |= always_null;
+        builder.indexed()
+    }
+}
+
 impl<K: Send + 'static, V: Send + 'static> StoreBuilder<Windows<K, V>> {
     /// A store of windows that last `size`. `retention` counts from a window's start, so it must be
     /// at least `size`, plus however late a record may be.
@@ -57,6 +69,11 @@ impl<K: Send + 'static, V: Send + 'static> StoreBuilder<Windows<K, V>> {
         retention: Duration,
     ) -> Self {
         Self::plain(name, Shape::Window { size, retention, duplicates: false }, key, value)
+    }
+
+    /// Keeps the windows in the order of time as well, for [`Windows::by_time`]. That is a second row for each, on disk only.
+    pub fn with_time_index(self) -> Self {
+        self.indexed()
     }
 
     /// Has each put add a value to its window, rather than replace one. The record cache is then off.
@@ -91,6 +108,11 @@ impl<K: Send + 'static, V: Send + 'static> StoreBuilder<Sessions<K, V>> {
         retention: Duration,
     ) -> Self {
         Self::plain(name, Shape::Session { retention }, key, value)
+    }
+
+    /// Keeps the sessions in the order of time as well, for [`Sessions::by_time`]. That is a second row for each, on disk only.
+    pub fn with_time_index(self) -> Self {
+        self.indexed()
     }
 }
 
@@ -144,6 +166,11 @@ impl<S> StoreBuilder<S> {
         builder
     }
 
+    fn indexed(mut self) -> Self {
+        self.0.plan.layout.indexed = true;
+        self
+    }
+
     /// Keeps the whole store in memory, outside the memory budget. It is read from its changelog at
     /// every start.
     pub fn in_memory(mut self) -> Self {
@@ -179,6 +206,13 @@ impl<S> StoreBuilder<S> {
         self
     }
 
+    /// Restores the store from an input of its task, up to the committed offset, and gives it no
+    /// changelog. Its processors must put each of that topic's records as it is, and nothing else.
+    pub fn restored_from(mut self, topic: &str) -> Self {
+        self.0.plan.backing = Backing::Source(topic.into());
+        self
+    }
+
     /// Lets topics with different partition counts feed the store. That is otherwise an error at
     /// start, because one key would reach different parts of the store from each of them.
     pub fn without_copartitioning(mut self) -> Self {
@@ -210,6 +244,16 @@ impl<S> Store<S> {
     #[doc(hidden)]
     pub fn plan(&self) -> &StorePlan {
         &self.plan
+    }
+}
+
+/// A [`Store`] whose kind is forgotten, for [`attach_any`](crate::topology::ProcessorBuilder::attach_any).
+#[derive(Clone, Debug)]
+pub struct AnyStore(pub(crate) Id, pub(crate) Arc<str>);
+
+impl<S> From<&Store<S>> for AnyStore {
+    fn from(store: &Store<S>) -> Self {
+        Self(store.plan.id, store.plan.name.clone())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use millbeck_core::{Codec, Error};
 use millbeck_stores::{Blob, Layout, Scan, Selection, View};
 
@@ -61,10 +61,12 @@ fn seek(
     rest: &mut Selection,
     backwards: bool,
 ) -> Result<Option<(Blob, Blob)>> {
-    let row = access
-        .read(|store| pull(&mut store.scan(View::Latest, rest.clone(), access.now), backwards))?;
-    row.iter().for_each(|(key, _)| rest.pass(key, backwards));
-    Ok(row)
+    access.read(|store| {
+        let mut scan = store.scan(View::Latest, rest.clone(), access.now);
+        let row = pull(&mut scan, backwards);
+        scan.leave_rest(rest);
+        row
+    })
 }
 
 fn decoded<K, V>(
@@ -127,6 +129,11 @@ impl<S: RowKind> Cursor<S> {
         ctx: &mut Context<'_, P>,
     ) -> Result<Option<(S::RowKey, S::Value)>> {
         let access = ctx.access(self.store.id()).context(NOT_ATTACHED)?;
+        ensure!(
+            access.plan.layout.indexed || !self.rest.is_by_time(),
+            "the store {:?} cannot be read by time: build it with `timers` or `with_time_index`",
+            access.plan.name
+        );
         decoded(&access, decode_row::<S>, seek(&access, &mut self.rest, false)?)
     }
 }

@@ -91,7 +91,15 @@ impl StorePlan {
             );
         }
         if self.layout.ttl.is_some() && self.followed_topic().is_some() {
-            return Some("is read-only, and so cannot delete keys for a TTL");
+            return Some("is filled from a topic, and so cannot delete keys for a TTL");
+        }
+        match (&self.backing, self.layout.shape) {
+            (Backing::None | Backing::Changelog(_), _)
+            | (_, Shape::KeyValue)
+            | (Backing::Source(_), Shape::Versioned { .. }) => {}
+            // Its one time would expire the records of whichever partition is read last.
+            (Backing::Global(_), _) => return Some("is global, and so must be a key-value store"),
+            _ => return Some("is filled from a topic, and so must be key-value or versioned"),
         }
         self.layout.mistake()
     }

@@ -31,6 +31,12 @@ impl<K, V> Sessions<K, V> {
     pub fn cursor(self, ends: impl RangeBounds<Timestamp>) -> Cursor<Self> {
         Cursor { store: self, rest: Selection::of_keys(&KeyRange::default(), inclusive(ends)) }
     }
+
+    /// The same sessions by end, start and key, with no step over any other. The store needs a
+    /// [time index](super::StoreBuilder::with_time_index).
+    pub fn by_time(self, ends: impl RangeBounds<Timestamp>) -> Cursor<Self> {
+        Cursor { store: self, rest: Selection::by_time(inclusive(ends)) }
+    }
 }
 
 fn slot(key: &[u8], start: Timestamp, end: Timestamp) -> Slot<'_> {

@@ -42,6 +42,12 @@ impl<K, V> Windows<K, V> {
     pub fn cursor(self, starts: impl RangeBounds<Timestamp>) -> Cursor<Self> {
         Cursor { store: self, rest: Selection::of_keys(&KeyRange::default(), inclusive(starts)) }
     }
+
+    /// The same windows by start and then by key, with no step over any other. The store needs a
+    /// [time index](super::StoreBuilder::with_time_index).
+    pub fn by_time(self, starts: impl RangeBounds<Timestamp>) -> Cursor<Self> {
+        Cursor { store: self, rest: Selection::by_time(inclusive(starts)) }
+    }
 }
 
 pub(super) fn inclusive(times: impl RangeBounds<Timestamp>) -> RangeInclusive<Timestamp> {

@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::cell::{OnceCell, RefCell};
 
-use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
+use millbeck_core::{DropReason, Drops, Error, ErrorKind, TaskId, Timestamp, TopicPartition};
 use millbeck_stores::{Now, Stamp, TaskState};
 
+use super::memos::Memos;
 use super::output::Output;
 use super::{Counts, Failure, TaskSettings};
 use crate::policy::Reaction;
@@ -69,6 +70,9 @@ pub(crate) struct Env {
     pub buffers: RefCell<[Vec<u8>; 2]>,
     pub commit_requested: bool,
     pub counts: Counts,
+    /// Since the task began, to log ever fewer of them.
+    pub all_drops: Drops,
+    pub memos: Memos,
     /// Set by a store that could not be read, so that swallowing the error changes nothing.
     pub storage_fault: OnceCell<Error>,
     pub failure: Option<Failure>,
@@ -189,6 +193,17 @@ impl<'a> Flow<'a> {
     pub fn skip(&mut self, reason: Error) {
         tracing::warn!("skipped: {}", self.locate(reason));
         self.env.counts.skipped += 1;
+    }
+
+    #[cold]
+    pub fn count_drop(&mut self, reason: DropReason) {
+        self.env.counts.dropped.count(reason, 1);
+        self.env.all_drops.count(reason, 1);
+        let so_far = self.env.all_drops.of(reason);
+        if so_far.is_power_of_two() {
+            let place = self.locate(Error::new(ErrorKind::Processing, "dropped a record"));
+            tracing::warn!(?reason, so_far, "{place}");
+        }
     }
 
     /// Fails the task with an error that cannot be skipped.

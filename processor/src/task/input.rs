@@ -81,6 +81,11 @@ impl Input {
         self.head.is_none() && self.cursor == self.fetched.records.len()
     }
 
+    /// Whether all that the broker had has been processed.
+    pub fn is_caught_up(&self) -> bool {
+        self.is_hungry() && self.fetched.caught_up
+    }
+
     pub fn offer(&mut self, fetched: Fetched) {
         debug_assert!(self.is_hungry());
         (self.fetched, self.cursor) = (fetched, 0);

@@ -3,18 +3,22 @@
 
 pub(crate) mod flow;
 pub(crate) mod input;
+mod memos;
 pub(crate) mod output;
 
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition, catch_panic};
+use millbeck_core::{
+    DropReason, Drops, Error, ErrorKind, TaskId, Timestamp, TopicPartition, catch_panic,
+};
 use millbeck_stores::{Logged, Now, Stamp, TaskState};
 
 use self::flow::{Env, Flow, Halted, Step};
 pub use self::input::{Fetched, Position};
 use self::input::{Input, Wait};
+pub use self::memos::{Memo, Remembered};
 pub use self::output::TopicOutput;
 use crate::policy::ErrorPolicy;
 use crate::processor::{MAX_CHANGE_ROUNDS, endless_changes};
@@ -72,8 +76,8 @@ pub struct Counts {
     pub processed: u64,
     /// Errors skipped by policy, and records passed over for their timestamps.
     pub skipped: u64,
-    /// Writes that a store dropped, because they were older than its retention.
-    pub expired_writes: u64,
+    /// Records and writes passed over on purpose.
+    pub dropped: Drops,
 }
 
 /// The end of an epoch: what must commit together with all output taken before it.
@@ -84,6 +88,8 @@ pub struct Epoch {
     pub changelogs: Vec<(TopicPartition, Logged)>,
     /// Every input's position, moved or not.
     pub positions: Vec<(TopicPartition, Position)>,
+    /// What is committed with each of them.
+    pub memos: Remembered,
 }
 
 /// One partition's worth of a sub-topology: its processors, stores and input queues.
@@ -119,6 +125,8 @@ impl Task {
             buffers: Default::default(),
             commit_requested: false,
             counts: Counts::default(),
+            all_drops: Drops::default(),
+            memos: Default::default(),
             storage_fault: Default::default(),
             failure: None,
         };
@@ -141,6 +149,11 @@ impl Task {
         self.env.partitions.push(partition);
         self.env.stream_time = self.env.stream_time.max(start.partition_time);
         self.inputs.len() - 1
+    }
+
+    /// Takes up the memos that were committed with an input's offset.
+    pub fn load_memos(&mut self, memos: Remembered) {
+        self.env.memos.load(memos);
     }
 
     /// Creates the processors and initializes them, children first.
@@ -184,6 +197,17 @@ impl Task {
         self.inputs[input].is_hungry()
     }
 
+    /// The inputs of which all that the broker had has been processed.
+    pub fn caught_up_inputs(&self) -> impl Iterator<Item = &TopicPartition> {
+        let inputs = self.env.partitions.iter().zip(&self.inputs);
+        inputs.filter_map(|(partition, input)| input.is_caught_up().then_some(partition))
+    }
+
+    /// Whether a call has been put off until before the next record.
+    pub fn is_unfinished(&self) -> bool {
+        self.env.timetable.has_repeats()
+    }
+
     /// How many inputs have run out.
     #[inline]
     pub fn hungry_inputs(&self) -> usize {
@@ -213,6 +237,7 @@ impl Task {
         self.run(|task| {
             if let Some(call) = task.env.timetable.take_repeat() {
                 task.call(call)?;
+                task.env.timetable.skip_missed(call.punctuator, task.env.now);
                 task.punctuate(Clock::Stream)?;
                 return Ok(true);
             }
@@ -265,11 +290,13 @@ impl Task {
             return Ok(());
         };
         if due <= time && !self.env.timetable.has_repeats() {
-            self.env
-                .timetable
-                .take_due(clock, time)
-                .into_iter()
-                .try_for_each(|call| self.call(call))?;
+            for call in self.env.timetable.take_due(clock, time) {
+                if self.env.timetable.has_repeats() {
+                    self.env.timetable.put_off(call);
+                } else {
+                    self.call(call)?;
+                }
+            }
         }
         Ok(())
     }
@@ -343,8 +370,9 @@ impl Task {
     /// The counts since the last call.
     pub fn take_counts(&mut self) -> Counts {
         let stores = self.env.state.stores.iter_mut();
-        let expired_writes = stores.map(|store| store.take_expired_writes()).sum();
-        Counts { expired_writes, ..mem::take(&mut self.env.counts) }
+        let expired = stores.map(|store| store.take_expired_writes()).sum();
+        self.env.counts.dropped.count(DropReason::Expired, expired);
+        mem::take(&mut self.env.counts)
     }
 
     /// Empties the record caches and ends the epoch; the next begins at once. The stores must be
@@ -360,7 +388,8 @@ impl Task {
         }
         let positions =
             self.env.partitions.iter().cloned().zip(self.inputs.iter().map(Input::position));
-        Ok(Epoch { positions: positions.collect(), output: self.env.output.take(), changelogs })
+        let (positions, memos) = (positions.collect(), self.env.memos.remembered());
+        Ok(Epoch { positions, memos, output: self.env.output.take(), changelogs })
     }
 
     /// The task's stores.

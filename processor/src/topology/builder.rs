@@ -12,7 +12,9 @@ use super::{
     SourcePlan, Subscription, TimestampExtractor, Topology,
 };
 use crate::processor::{Processor, ProcessorStep};
-use crate::store::{Backing, Feeder, ReadOnly, Store, StoreBuilder, StoreKind, StorePlan};
+use crate::store::{
+    AnyStore, Backing, Feeder, ReadOnly, Store, StoreBuilder, StoreKind, StorePlan,
+};
 
 /// Puts a [`Topology`] together. Types rule out mismatched edges and cycles, and
 /// [`build`](Self::build) reports every other mistake.
@@ -38,7 +40,7 @@ impl TopologyBuilder {
     /// Registers a store that holds all partitions of `topic` on every instance. It is loaded before
     /// any task starts, and then follows the topic at its own pace, in no order with the tasks' input.
     ///
-    /// The topic's committed records are taken as those of the store's changelog, and are decoded
+    /// It must be a key-value store. The topic's committed records are copied into it, and are decoded
     /// only when they are read. Any processor may attach the store, whatever its task.
     pub fn global_store<S>(&mut self, topic: &str, store: StoreBuilder<S>) -> Store<ReadOnly<S>> {
         self.check_name("topic name", topic);
@@ -49,8 +51,8 @@ impl TopologyBuilder {
     /// with its other input. It is restored from that topic, which should be compacted, and has no
     /// changelog.
     ///
-    /// The topic's records are taken as those of the store's changelog, and are decoded only when
-    /// they are read. It must have as many partitions as the input of the processors that attach it.
+    /// It must be a key-value or versioned store. The topic's records are copied into it, and are decoded only
+    /// when they are read. The topic must have as many partitions as the input of the processors that attach it.
     pub fn read_only_store<S>(
         &mut self,
         topic: &str,
@@ -77,7 +79,7 @@ impl TopologyBuilder {
         key: impl Serde<Item = K>,
         value: impl Serde<Item = V>,
     ) -> Node<Record<K, V>> {
-        let Source { wanted, name, offset_reset, timestamps } = source.into();
+        let Source { wanted, name, offset_reset, timestamps, max_ahead } = source.into();
         let (label, subscription) = match wanted {
             Wanted::Topics(topics) => {
                 topics.iter().for_each(|topic| self.check_name("topic name", topic));
@@ -88,7 +90,13 @@ impl TopologyBuilder {
             }
             Wanted::Pattern(text) => ("pattern".into(), self.pattern(text)),
         };
-        let plan = SourcePlan::new(subscription, offset_reset, Codec::new(key, value), timestamps);
+        let plan = SourcePlan::new(
+            subscription,
+            offset_reset,
+            Codec::new(key, value),
+            timestamps,
+            max_ahead,
+        );
         Node::new(
             self.add(name, format!("{label}-source"), Role::Source(plan), Vec::new()),
             MAIN_PORT,
@@ -148,19 +156,15 @@ impl TopologyBuilder {
             self.mistakes.push(format!("the repartition {name:?} needs at least one partition"));
         }
         let codec = Codec::new(key, value);
-        self.add(
-            None,
-            format!("{name}-repartition-sink"),
-            sink.into_role(codec.clone()),
-            parent.outlets,
-        );
-        let label = format!("{name}-repartition-source");
+        self.add(None, format!("{name}-sink"), sink.into_role(codec.clone()), parent.outlets);
+        let label = format!("{name}-source");
         let subscription = Subscription::Repartition { name, partitions };
         let plan = SourcePlan::new(
             subscription,
             Some(OffsetReset::Earliest),
             codec,
             TimestampExtractor::record_time(),
+            None,
         );
         Node::new(self.add(None, label, Role::Source(plan), Vec::new()), MAIN_PORT)
     }
@@ -204,9 +208,13 @@ pub struct ProcessorBuilder<'a, In> {
 impl<In> ProcessorBuilder<'_, In> {
     /// Lets this processor use `store`, and gives the handle with which it does.
     pub fn attach<S: StoreKind>(&mut self, store: &Store<S>) -> S {
-        let plan = store.plan();
-        self.node.stores.push((plan.id, plan.name.clone()));
-        S::handle(plan.id)
+        self.attach_any(&store.into());
+        S::handle(store.plan().id)
+    }
+
+    /// Lets this processor use a store through the handle that another node's `attach` gave.
+    pub fn attach_any(&mut self, AnyStore(id, name): &AnyStore) {
+        self.node.stores.push((*id, name.clone()));
     }
 
     /// Adds an output for one chosen child. The processor keeps the [`Branch`], and the child is

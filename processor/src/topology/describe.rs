@@ -41,7 +41,7 @@ fn heading(sub: &SubTopology, node: &NodePlan) -> String {
             let topics = match &source.subscription {
                 Subscription::Topics(topics) => format!("[{}]", topics.join(", ")),
                 Subscription::Pattern { text, .. } => one_line(text),
-                Subscription::Repartition { name, .. } => format!("[{name}-repartition]"),
+                Subscription::Repartition { name, .. } => format!("[{name}]"),
             };
             format!("Source: {name} (topics: {topics})")
         }
@@ -52,7 +52,7 @@ fn heading(sub: &SubTopology, node: &NodePlan) -> String {
         }
         Role::Sink(Destination::Topic(topic), _) => format!("Sink: {name} (topic: {topic})"),
         Role::Sink(Destination::Repartition(topic), _) => {
-            format!("Sink: {name} (topic: {topic}-repartition)")
+            format!("Sink: {name} (topic: {topic})")
         }
         Role::Sink(Destination::Dynamic, _) => format!("Sink: {name} (topic chosen per record)"),
     }

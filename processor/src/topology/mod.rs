@@ -111,7 +111,7 @@ impl SubTopology {
 pub enum Destination {
     /// A topic of the user's.
     Topic(String),
-    /// The repartition topic with this short name.
+    /// The repartition topic with this name after the application's id.
     Repartition(String),
     /// A topic chosen for each record.
     Dynamic,
@@ -119,7 +119,7 @@ pub enum Destination {
 
 /// The full name of a repartition topic.
 pub fn repartition_topic(application_id: &str, name: &str) -> String {
-    format!("{application_id}-{name}-repartition")
+    format!("{application_id}-{name}")
 }
 
 pub(crate) type StepFactory = Box<dyn Fn(&TaskSettings) -> Box<dyn Step> + Send + Sync>;

@@ -95,8 +95,17 @@ pub struct Repartition<K, V> {
 }
 
 impl<K, V> Repartition<K, V> {
-    /// The topic `<application.id>-<name>-repartition`.
+    /// The topic `<application.id>-<name>-repartition`. As in Java, a name that ends so already is
+    /// not given that ending twice.
     pub fn named(name: impl Into<String>) -> Self {
+        match name.into() {
+            name if name.is_empty() || name.ends_with("-repartition") => Self::with_topic(name),
+            name => Self::with_topic(name + "-repartition"),
+        }
+    }
+
+    /// The topic `<application.id>-<name>`.
+    pub fn with_topic(name: impl Into<String>) -> Self {
         let name = name.into();
         Self { sink: Sink::new(Destination::Repartition(name.clone())), name, partitions: None }
     }
@@ -159,7 +168,8 @@ impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
         check_size(raw.wire_size(), &self.topic, env.settings.max_record_bytes)?;
         let route = match failure {
             Some((partitioner, failure)) => custom_route(partitioner, record, failure),
-            None => Route::Hash(raw.key.map(hash_key)),
+            None if self.internal => Route::Hash(raw.key.map(hash_key)),
+            None => Route::Hash(raw.key.map(|key| hash_key(self.codec.key.partition_key(key)))),
         };
         env.output.push(&self.topic, raw, route);
         Ok(())

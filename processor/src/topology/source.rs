@@ -1,7 +1,8 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
-use millbeck_core::{Codec, ErrorKind, RawRecord, Record, Timestamp, catch_panic};
+use millbeck_core::{Codec, DropReason, ErrorKind, RawRecord, Record, Timestamp, catch_panic};
 use regex::Regex;
 
 use super::MAIN_PORT;
@@ -104,6 +105,7 @@ pub struct Source<K, V> {
     pub(crate) name: Option<String>,
     pub(crate) offset_reset: Option<OffsetReset>,
     pub(crate) timestamps: TimestampExtractor<K, V>,
+    pub(crate) max_ahead: Option<Duration>,
 }
 
 impl<K, V> Source<K, V> {
@@ -113,6 +115,7 @@ impl<K, V> Source<K, V> {
             name: None,
             offset_reset: None,
             timestamps: TimestampExtractor::record_time(),
+            max_ahead: None,
         }
     }
 
@@ -146,6 +149,18 @@ impl<K, V> Source<K, V> {
     pub fn timestamps(self, timestamps: TimestampExtractor<K, V>) -> Self {
         Self { timestamps, ..self }
     }
+
+    /// Drops and counts a record whose timestamp is more than `limit` ahead of the wall clock,
+    /// before it can move stream time and so make every other record late.
+    pub fn max_ahead(self, limit: Duration) -> Self {
+        Self { max_ahead: Some(limit), ..self }
+    }
+
+    /// The topic, if the source names exactly one.
+    pub fn only_topic(&self) -> Option<&str> {
+        let Wanted::Topics(topics) = &self.wanted else { return None };
+        topics.first().filter(|_| topics.len() == 1).map(String::as_str)
+    }
 }
 
 impl<K, V> From<&str> for Source<K, V> {
@@ -174,7 +189,7 @@ pub enum Subscription {
     },
     /// A repartition topic.
     Repartition {
-        /// Its short name.
+        /// Its name after the application's id.
         name: String,
         /// Its partition count, if the user chose one.
         partitions: Option<u32>,
@@ -199,6 +214,7 @@ impl SourcePlan {
         offset_reset: Option<OffsetReset>,
         codec: Codec<K, V>,
         timestamps: TimestampExtractor<K, V>,
+        max_ahead: Option<Duration>,
     ) -> Self {
         let internal = matches!(subscription, Subscription::Repartition { .. });
         let timestamps = Arc::new(timestamps);
@@ -206,6 +222,7 @@ impl SourcePlan {
             Box::new(TypedReader {
                 codec: codec.clone(),
                 timestamps: timestamps.clone(),
+                max_ahead,
                 internal,
                 head: None,
             })
@@ -228,6 +245,7 @@ impl SourcePlan {
 struct TypedReader<K, V> {
     codec: Codec<K, V>,
     timestamps: Arc<TimestampExtractor<K, V>>,
+    max_ahead: Option<Duration>,
     internal: bool,
     head: Option<Record<K, V>>,
 }
@@ -251,6 +269,12 @@ impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
             }
         };
         match catch_panic(|| self.timestamps.extract(&record, partition_time, flow.env.now)) {
+            Ok(Some(timestamp))
+                if self.max_ahead.is_some_and(|limit| timestamp > flow.env.now + limit) =>
+            {
+                flow.count_drop(DropReason::TooFarAhead);
+                Ok(None)
+            }
             Ok(Some(timestamp)) => {
                 self.head = Some(record.with_timestamp(timestamp));
                 Ok(Some(timestamp))

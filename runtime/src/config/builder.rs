@@ -210,8 +210,12 @@ impl ConfigBuilder {
         let topic_config = all.iter().filter_map(|(key, value)| {
             Some((key.strip_prefix(TOPIC_PREFIX)?.to_owned(), value.clone()))
         });
+        let optimization = all
+            .get("topology.optimization")
+            .and_then(|text| text.parse().map_err(|error: Error| read.add(error.to_string())).ok());
         Config {
             task,
+            optimization: optimization.unwrap_or_default(),
             guarantee,
             read_committed: read
                 .choice(consumer, "isolation.level", &isolation)

@@ -41,7 +41,7 @@ const KEYS: &[(Scope, Rule, &str)] = &[
          statestore.cache.max.bytes cache.max.bytes.buffering statestore.uncommitted.max.bytes \
          repartition.purge.interval.ms checkpoint.interval.ms checkpoint.max.replay.records \
          memory.budget.bytes topics.check.interval.ms start.timeout.ms close.timeout.ms \
-         state.verify.on.open windowstore.changelog.additional.retention.ms",
+         state.verify.on.open topology.optimization windowstore.changelog.additional.retention.ms",
     ),
     (
         Application,
@@ -51,7 +51,6 @@ const KEYS: &[(Scope, Rule, &str)] = &[
          enable.transactional.statestores ensure.explicit.internal.resource.naming",
     ),
     (Application, Only(&["0"]), "num.standby.replicas"),
-    (Application, Only(&["none"]), "topology.optimization"),
     (
         Application,
         Refused("give each source a `TimestampExtractor`"),

@@ -13,6 +13,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use millbeck_core::Optimization;
 use millbeck_processor::task::TaskSettings;
 use millbeck_processor::topology::OffsetReset;
 
@@ -48,6 +49,7 @@ pub struct Config {
     pub(crate) topic_config: BTreeMap<String, String>,
     pub(crate) group_instance_id: Option<String>,
     pub(crate) budget: MemoryBudget,
+    optimization: Optimization,
     pub(crate) verify_state: bool,
     pub(crate) restore_listener: Option<RestoreListener>,
     pub(crate) window_changelog_margin: Duration,
@@ -83,6 +85,11 @@ impl Config {
     /// The `processing.guarantee`.
     pub fn guarantee(&self) -> Guarantee {
         self.guarantee
+    }
+
+    /// The `topology.optimization`, to build a topology of the DSL with.
+    pub fn optimization(&self) -> Optimization {
+        self.optimization
     }
 
     pub(crate) fn client_properties(&self, client: Client) -> &BTreeMap<String, String> {

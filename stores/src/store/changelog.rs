@@ -51,8 +51,7 @@ impl Layout {
         record
     }
 
-    fn logged_key(&self, local: &[u8], out: &mut Vec<u8>) {
-        let row_key = &local[self.prefix_length()..];
+    fn logged_key(&self, row_key: &[u8], out: &mut Vec<u8>) {
         let (time, tie) = self.times(row_key);
         out.clear();
         out.extend_from_slice(&Self::user_key(row_key));
@@ -102,6 +101,10 @@ impl ByteStore {
         let mut buffer = Vec::new();
         for ((mut key, stored), &timestamp) in self.sealed.layer.iter().zip(&self.sealed.timestamps)
         {
+            if layout.is_index_row(key) {
+                continue;
+            }
+            key = &key[layout.prefix_length()..];
             if layout.shape != Shape::KeyValue {
                 layout.logged_key(key, &mut buffer);
                 key = &buffer;
@@ -145,7 +148,7 @@ impl ByteStore {
             value = Some(&stored);
         }
         let duplicates = match layout.shape {
-            Shape::KeyValue => return self.write(key, value, entry),
+            Shape::KeyValue => return self.write_key(key, value, entry),
             Shape::Versioned { .. } => {
                 return self.write_version(key, value, timestamp, entry).map(drop);
             }

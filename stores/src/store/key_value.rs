@@ -40,6 +40,10 @@ struct Pass {
     oldest: Timestamp,
 }
 
+fn in_first_segment(key: &[u8]) -> LocalKey {
+    0_u64.to_be_bytes().iter().chain(key).copied().collect()
+}
+
 impl ByteStore {
     /// Passes the key's value, if it has a live one, to `read`.
     #[inline]
@@ -51,6 +55,9 @@ impl ByteStore {
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<Option<T>, Error> {
         let live = |stored: &[u8]| self.spec.layout.live_value(stored, now).map(read);
+        if self.spec.layout.indexed {
+            return Ok(self.read(view, &in_first_segment(key), live)?.flatten());
+        }
         Ok(self.read(view, key, live)?.flatten())
     }
 
@@ -64,13 +71,26 @@ impl ByteStore {
         now: Now,
     ) -> Result<(), Error> {
         let Some((ttl, value)) = self.spec.layout.ttl.zip(value) else {
-            return self.write(key, value, Entry::Open(stamp));
+            return self.write_key(key, value, Entry::Open(stamp));
         };
         self.sweep.written_bytes += ROW_BYTES + key.len() + value.len();
         let written = ttl.clock(now).unwrap_or(stamp.timestamp);
         let mut stored = LocalKey::from_slice(value);
         stored.extend_from_slice(&written.as_millis().to_be_bytes());
         self.write(key, Some(&stored), Entry::Open(stamp))
+    }
+
+    #[inline]
+    pub(super) fn write_key(
+        &mut self,
+        key: &[u8],
+        stored: Option<&[u8]>,
+        entry: Entry<'_>,
+    ) -> Result<(), Error> {
+        if self.spec.layout.indexed {
+            return self.write(&in_first_segment(key), stored, entry);
+        }
+        self.write(key, stored, entry)
     }
 
     /// When by the wall clock there is sweeping to do, unless that depends on stream time or is never.
@@ -95,7 +115,7 @@ impl ByteStore {
             let (key, stored) = row?;
             allowance = allowance.saturating_sub(ROW_BYTES + key.len() + stored.len());
             if allowance == 0 {
-                pass.rest.pass(&key, false);
+                pass.rest.rows.pass(&key, false);
             }
             match self.spec.layout.split_value(&stored).1 {
                 Some(written) if ttl.has_expired(written, now) => expired.push(key),

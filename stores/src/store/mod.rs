@@ -2,6 +2,7 @@
 //! writes, and the changelog's bytes.
 
 mod changelog;
+mod index;
 mod key_value;
 mod slots;
 mod versioned;
@@ -21,7 +22,7 @@ use crate::changes::{Changes, PendingChange, Stamp};
 use crate::layer::{Hashed, Layer};
 use crate::layout::{Now, Progress};
 use crate::mark::{Mark, write_bookmark};
-use crate::range::{Blob, KeyRange};
+use crate::range::Blob;
 use crate::scan::{Rows, Scan, Selection, directed};
 use crate::spec::StoreSpec;
 use crate::state::{Backlog, Load};
@@ -40,8 +41,16 @@ pub enum View {
 #[derive(Clone, Copy)]
 enum Entry<'a> {
     Open(&'a Stamp),
+    /// In the open epoch too, but as no change that a watcher should hear of.
+    Unwatched(&'a Stamp),
     /// It was read from the log, so it is committed already.
     Restored,
+}
+
+impl Entry<'_> {
+    fn unwatched(self) -> Self {
+        if let Self::Open(stamp) = self { Self::Unwatched(stamp) } else { self }
+    }
 }
 
 /// The writes between two seals.
@@ -166,14 +175,14 @@ impl ByteStore {
     pub(crate) fn sources(
         &self,
         view: View,
-        rows: &KeyRange,
-        times: &RangeInclusive<Timestamp>,
+        Selection { rows, times, by_time, .. }: &Selection,
         descending: bool,
     ) -> anyhow::Result<Vec<Rows<'_>>> {
         let (layout, mut sources) = (&self.spec.layout, Vec::new());
         let prefix_length = layout.prefix_length();
-        let segment = |time: &Timestamp| if prefix_length > 0 { layout.segment(*time) } else { 0 };
-        for segment in segment(times.start())..=segment(times.end()) {
+        let segments = layout.segment(*times.start())..=layout.segment(*times.end());
+        for segment in segments.step_by(1 + usize::from(layout.indexed)) {
+            let segment = segment + u64::from(*by_time);
             let local = if prefix_length > 0 { rows.in_segment(segment) } else { rows.clone() };
             for layer in self.layers(view) {
                 for run in layer.runs(&local).into_iter().filter(|run| !run.is_empty()) {
@@ -203,12 +212,25 @@ impl ByteStore {
     /// Sets what is stored under a local key, or with `None` deletes it.
     #[inline]
     fn write(&mut self, key: &[u8], value: Option<&[u8]>, entry: Entry<'_>) -> Result<(), Error> {
-        let Entry::Open(stamp) = entry else {
+        if self.spec.layout.indexed {
+            self.update_index(key, value, entry)?;
+        }
+        self.write_row(key, value, entry)
+    }
+
+    #[inline]
+    fn write_row(
+        &mut self,
+        key: &[u8],
+        value: Option<&[u8]>,
+        entry: Entry<'_>,
+    ) -> Result<(), Error> {
+        let (Entry::Open(stamp) | Entry::Unwatched(stamp)) = entry else {
             self.apply(key, value);
             return Ok(());
         };
         let hashed = Hashed::new(key);
-        if self.changes.is_some() {
+        if self.changes.is_some() && matches!(entry, Entry::Open(_)) {
             self.note_change(key, hashed, value, stamp)?;
         }
         let row = self.open.layer.put(hashed, value);

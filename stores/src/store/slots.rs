@@ -26,7 +26,7 @@ impl ByteStore {
     }
 
     /// Sets a slot's value in the open epoch, or with `None` deletes it. As in Java, a slot that has
-    /// expired is logged like any other, and is never read.
+    /// expired is logged like any other, and is never read or handed on.
     #[inline]
     pub fn put_slot(
         &mut self,
@@ -34,10 +34,12 @@ impl ByteStore {
         value: Option<&[u8]>,
         stamp: &Stamp,
     ) -> Result<(), Error> {
-        if value.is_some() && slot.time < *self.retained(View::Latest).start() {
-            self.note_expired_write(slot.time);
+        let mut entry = Entry::Open(stamp);
+        if slot.time < *self.retained(View::Latest).start() {
+            value.inspect(|_| self.note_expired_write(slot.time));
+            entry = entry.unwatched();
         }
-        self.write_slot(slot, value, Entry::Open(stamp))
+        self.write_slot(slot, value, entry)
     }
 
     /// Adds a value to a window, after those that it has.
@@ -50,7 +52,12 @@ impl ByteStore {
     ) -> Result<(), Error> {
         let sequence = (self.progress.sequence.unwrap_or(0) + 1) & SEQUENCE_MASK;
         self.progress.sequence = Some(sequence);
-        self.put_slot(Slot { key, time: start, tie: sequence.into() }, value, stamp)
+        let slot = Slot { key, time: start, tie: sequence.into() };
+        if value.is_none() {
+            // Java logs this, though it deletes nothing.
+            return self.write_slot(slot, None, Entry::Unwatched(stamp));
+        }
+        self.put_slot(slot, value, stamp)
     }
 
     /// Deletes each of a window's values.

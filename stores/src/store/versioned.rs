@@ -103,9 +103,6 @@ impl ByteStore {
         stamp: &Stamp,
     ) -> Result<Placement, Error> {
         let placement = self.write_version(key, value, time, Entry::Open(stamp))?;
-        if placement == Placement::Expired {
-            self.note_expired_write(time);
-        }
         // Compaction keeps a key's last record, so that must be its latest version. A put that was
         // dropped is therefore not logged, and one in the past is followed by the latest again.
         if placement == Placement::Expired || self.spec.changelog().is_none() {
@@ -138,6 +135,7 @@ impl ByteStore {
         entry: Entry<'_>,
     ) -> Result<Placement, Error> {
         if time < *self.retained(View::Latest).start() {
+            self.note_expired_write(time);
             return Ok(Placement::Expired);
         }
         let latest_key = latest_key(key);

@@ -45,9 +45,9 @@ fn key_value_with_a_ttl_by_stream_time() {
 #[test]
 fn timestamped_key_value_with_a_ttl_by_the_wall_clock() {
     agrees(Layout {
-        shape: Shape::KeyValue,
         timestamped: true,
         ttl: Some(Ttl::wall_clock(RETENTION)),
+        ..Layout::plain(Shape::KeyValue)
     });
 }
 
@@ -79,4 +79,16 @@ fn versions() {
 #[test]
 fn versions_with_no_history() {
     agrees(Layout::plain(Shape::Versioned { retention: Duration::ZERO }));
+}
+
+#[test]
+fn with_a_time_index() {
+    for layout in [
+        Layout::plain(Shape::KeyValue),
+        window(false),
+        window(true),
+        Layout::plain(Shape::Session { retention: RETENTION }),
+    ] {
+        agrees(Layout { indexed: true, ..layout });
+    }
 }

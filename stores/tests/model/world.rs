@@ -133,7 +133,8 @@ impl World {
     fn value(&mut self) -> Option<Bytes> {
         let (time, repeat) = (self.time(), self.random.random_range(0..30));
         let stamp = if self.spec.layout.timestamped { &time.to_be_bytes()[..] } else { &[] };
-        self.random.random_bool(0.75).then(|| [stamp, &self.key().repeat(repeat)].concat())
+        let due = if self.spec.layout.indexed { &time.to_be_bytes()[..] } else { &[] };
+        self.random.random_bool(0.75).then(|| [stamp, &self.key().repeat(repeat), due].concat())
     }
 
     fn write(&mut self) {
@@ -270,6 +271,21 @@ impl World {
         let expected = visible.iter().find(|(other, _)| *other == row).map(|(_, value)| value);
         assert_eq!(found.unwrap().as_ref(), expected, "{row:?}");
 
+        if self.spec.layout.indexed {
+            let plain = self.spec.layout.shape == Shape::KeyValue;
+            let place = |((key, time, tie), value): &(Row, Bytes)| {
+                let due = i64::from_be_bytes(*value.last_chunk().unwrap());
+                (if plain { due } else { *time }, *tie, key.clone())
+            };
+            let (from, mut by_time) = (model.clock - SPAN / 5 * 4, visible.clone());
+            by_time.retain(|row| (from..=model.clock).contains(&place(row).0));
+            by_time.sort_by_key(place);
+            let scan = store.scan(view, Selection::by_time(at(from)..=at(model.clock)), now(model));
+            let found =
+                scan.map(Result::unwrap).map(|(key, value)| (self.row_of(&key), value.to_vec()));
+            assert_eq!(found.collect::<Vec<_>>(), by_time);
+        }
+
         let mut expected = visible.into_iter().filter(|(row, _)| wanted(row));
         let mut scan = store.scan(view, selection, now(model)).map(Result::unwrap);
         let backwards = *[0.0, 0.5, 1.0].choose(&mut self.random).unwrap();
@@ -348,6 +364,7 @@ impl World {
             }
         } else if self.retention().is_some() {
             let first = (self.latest.observed.unwrap() - SPAN + 1).max(0) / (SPAN / 2);
+            let first = first << u8::from(self.spec.layout.indexed);
             let rows = &self.backend.0.lock().unwrap().rows;
             assert!(
                 rows.keys().all(|key| key[..8] >= first.to_be_bytes()[..]),

@@ -15,7 +15,9 @@ use crate::cluster::{Result, is_transient};
 use crate::config::Config;
 
 /// Shared from before it exists, so that many tasks who ask at once make one client between them.
-type Client = Shared<BoxFuture<'static, Result<Arc<Blocking<KafkaConsumer>>>>>;
+type Client = Shared<BoxFuture<'static, Result<(Arc<Blocking<KafkaConsumer>>, Answered)>>>;
+/// How many questions a client has answered.
+type Answered = Arc<AtomicU64>;
 
 /// No lock is held across a wait, so an asker that is not being polled holds up no other.
 pub(super) struct Inquirer {
@@ -23,17 +25,11 @@ pub(super) struct Inquirer {
     timeout: Duration,
     /// Made when it is first needed, and again after a failure, which can leave it stuck.
     client: Mutex<Option<Client>>,
-    answered: Arc<AtomicU64>,
 }
 
 impl Inquirer {
     pub fn new(settings: ClientConfig, config: &Config) -> Self {
-        Self {
-            settings,
-            timeout: config.request_timeout(),
-            client: Mutex::default(),
-            answered: Arc::default(),
-        }
+        Self { settings, timeout: config.request_timeout(), client: Mutex::default() }
     }
 
     fn slot(&self) -> MutexGuard<'_, Option<Client>> {
@@ -44,7 +40,10 @@ impl Inquirer {
         let new = || {
             let settings = self.settings.clone();
             let spawned = Blocking::spawn("inquire", move || new_consumer(&settings));
-            spawned.map(|client| client.map(Arc::new)).boxed().shared()
+            spawned
+                .map(|client| client.map(|client| (Arc::new(client), Answered::default())))
+                .boxed()
+                .shared()
         };
         self.slot().get_or_insert_with(new).clone()
     }
@@ -53,19 +52,20 @@ impl Inquirer {
         &self,
         question: impl FnOnce(&KafkaConsumer) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (shared, answered) = (self.client(), self.answered.clone());
+        let shared = self.client();
         let forget = || drop(self.slot().take_if(|current| current.ptr_eq(&shared)));
-        let client = shared.clone().await.inspect_err(|_| forget())?;
+        let (client, answered) = shared.clone().await.inspect_err(|_| forget())?;
+        let counter = answered.clone();
         let mut call = std::pin::pin!(client.call(move |consumer| {
             let answer = with_complaint(question(consumer), consumer);
-            answered.fetch_add(1, Ordering::Relaxed);
+            counter.fetch_add(1, Ordering::Relaxed);
             answer
         }));
         let answer = loop {
-            let before = self.answered.load(Ordering::Relaxed);
+            let before = answered.load(Ordering::Relaxed);
             match watchdog(self.timeout, &mut call).await {
                 // The question is only waiting its turn.
-                Err(_) if self.answered.load(Ordering::Relaxed) != before => {}
+                Err(_) if answered.load(Ordering::Relaxed) != before => {}
                 outcome => break outcome.flatten(),
             }
         };

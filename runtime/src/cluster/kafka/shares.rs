@@ -50,6 +50,6 @@ impl Shares {
 
     /// The most that a reader is handed at once, unless it is a single record.
     pub fn batch(self) -> usize {
-        (self.share / 16).min(1 << 20)
+        (self.share / 16).clamp(1, 1 << 20)
     }
 }

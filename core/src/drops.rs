@@ -1,0 +1,46 @@
+/// Why a record, or a write, was passed over on purpose. Errors that a policy skips are counted apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DropReason {
+    /// The operator needs a key, and the record's is null.
+    NullKey,
+    /// The operator needs a value, and the record's is null.
+    NullValue,
+    /// A window that it belongs to has closed.
+    Late,
+    /// It is older than its store's retention.
+    Expired,
+    /// A table has a later value for its key.
+    Superseded,
+    /// It has been seen before.
+    Duplicate,
+    /// Its timestamp is further ahead than its source allows.
+    TooFarAhead,
+}
+
+/// A count for each [`DropReason`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drops([u64; DropReason::TooFarAhead as usize + 1]);
+
+impl Drops {
+    /// The number dropped for this reason.
+    pub fn of(&self, reason: DropReason) -> u64 {
+        self.0[reason as usize]
+    }
+
+    /// The number dropped for any reason.
+    pub fn total(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
+    #[doc(hidden)]
+    pub fn count(&mut self, reason: DropReason, number: u64) {
+        self.0[reason as usize] += number;
+    }
+}
+
+impl std::ops::AddAssign for Drops {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(count, more)| *count += more);
+    }
+}

@@ -1,0 +1,66 @@
+//! A second order for a store's rows: by time. Its rows lie beside the store's own, in the odd
+//! segments, and are made again from those in a restore, so the changelog does not have them.
+
+use millbeck_core::{Error, Timestamp};
+
+use super::{ByteStore, Entry, View};
+use crate::base::split_segment;
+use crate::layout::{Layout, LocalKey, Shape, ordered};
+use crate::range::Blob;
+
+/// The time and the tie, in front of the key of the row that is meant.
+const TIMES_BYTES: usize = 16;
+
+fn index_key(segment: u64, (time, tie): (Timestamp, i64), row_key: &[u8]) -> LocalKey {
+    let parts = [&(segment + 1).to_be_bytes(), &ordered(time.as_millis()), &ordered(tie), row_key];
+    parts.into_iter().flatten().copied().collect()
+}
+
+/// A plain key is indexed by the time with which its value ends.
+fn due(value: &[u8]) -> (Timestamp, i64) {
+    (Timestamp::from_millis(value.last_chunk().map_or(0, |&time| i64::from_be_bytes(time))), 0)
+}
+
+impl Layout {
+    #[inline]
+    pub(crate) fn is_index_row(&self, local_key: &[u8]) -> bool {
+        self.indexed && split_segment(local_key, self.prefix_length()).0 % 2 == 1
+    }
+}
+
+impl ByteStore {
+    /// Comes before the write itself.
+    pub(super) fn update_index(
+        &mut self,
+        local_key: &[u8],
+        value: Option<&[u8]>,
+        entry: Entry<'_>,
+    ) -> Result<(), Error> {
+        let (segment, row_key) = split_segment(local_key, self.spec.layout.prefix_length());
+        let (old, new) = if self.spec.layout.shape == Shape::KeyValue {
+            (self.read(View::Latest, local_key, due)?, value.map(due))
+        } else {
+            let times = self.spec.layout.times(row_key);
+            (value.is_none().then_some(times), value.map(|_| times))
+        };
+        for (times, value) in [(old, None), (new, Some(&[][..]))] {
+            if let Some(times) = times.filter(|_| old != new) {
+                self.write_row(&index_key(segment, times, row_key), value, entry.unwatched())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The row that a row of the index stands for.
+    pub(crate) fn indexed_row(
+        &self,
+        view: View,
+        key: &[u8],
+    ) -> Result<Option<(Blob, Blob)>, Error> {
+        let (layout, row_key) = (&self.spec.layout, key.get(TIMES_BYTES..).unwrap_or_default());
+        let mut local =
+            LocalKey::from_slice(&layout.segment(layout.times(row_key).0).to_be_bytes());
+        local.extend_from_slice(row_key);
+        self.read(view, &local, |value| (Blob::from_slice(row_key), Blob::from_slice(value)))
+    }
+}

@@ -89,9 +89,9 @@ pub use millbeck_core::{
     Timestamp, Topic,
 };
 pub use millbeck_processor::store::{
-    AnyStore, Change, Cursor, Entries, KeyValue, KeyValueStore, ReadOnly, ReadOnlyStore, RowKind,
-    SessionStore, Sessions, Store, StoreBuilder, StoreKind, Stores, Timer, Timestamped, Version,
-    VersionedStore, Versions, WindowStore, Windowed, Windows,
+    AnyStore, Change, Cursor, Entries, KeyValue, KeyValueStore, Placement, ReadOnly, ReadOnlyStore,
+    RowKind, SessionStore, Sessions, Store, StoreBuilder, StoreKind, Stores, Timer, Timestamped,
+    Ttl, Version, VersionedStore, Versions, WindowStore, Windowed, Windows,
 };
 pub use millbeck_processor::topology::{
     Branch, Node, OffsetReset, ProcessorBuilder, Repartition, Sink, Source, TimestampExtractor,
@@ -104,11 +104,20 @@ pub use millbeck_processor::{
 pub use millbeck_runtime::{
     Application, Config, ConfigBuilder, Fault, Guarantee, MemoryCluster, RestoreProgress, Stats,
 };
-pub use millbeck_stores::{Placement, Ttl};
+
+/// Streams and tables, which compile to a [`Topology`]. Start at [`StreamsBuilder`](dsl::StreamsBuilder).
+pub mod dsl {
+    pub use millbeck_dsl::{
+        Buffer, Cogrouped, Data, FixedKey, FixedWindows, GlobalTable, Grouped, GroupedTable,
+        HasSerde, JoinWindows, Joined, Known, Materialized, SessionWindows, SlidingWindows, Split,
+        Stream, StreamsBuilder, Table, TimeWindows, Unknown, WindowKind, WindowedCogrouped,
+        WindowedStream,
+    };
+}
 
 /// Storage of your own under a store of any kind: see [`StoreBuilder::backend`].
 pub mod backend {
-    pub use millbeck_stores::{Backend, KeyRange, StorePart, Update};
+    pub use millbeck_processor::store::{Backend, KeyRange, StorePart, Update};
 }
 
 /// Values to bytes and back. Those with a twin in Java's `Serdes` write the same bytes.
@@ -116,6 +125,7 @@ pub mod serdes {
     pub use millbeck_core::serdes::{
         Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Unit, Utf8, Uuid,
     };
+    pub use millbeck_dsl::{SessionWindowed, TimeWindowed};
 }
 
 /// The manual's samples, compiled and run as doctests.

@@ -84,11 +84,12 @@ fn topology(job: &Job, all_expired: Arc<Notify>) -> Result<Topology> {
             builder.sink(job.application_id.as_str(), copies, Bytes, Bytes);
         }
         _ => {
-            let store = StoreBuilder::key_value("counts", Bytes, I64).with_cache();
+            let store = StoreBuilder::key_value("counts", Bytes, I64);
+            // The cache would leave out the keys that come and go within the last commit.
             let store = builder.store(if job.expiring > 0 {
                 store.ttl(Ttl::stream_time(TTL))
             } else {
-                store
+                store.with_cache()
             });
             let mut count = builder.processor("count", input);
             let counts = count.attach(&store);

@@ -167,6 +167,11 @@ impl TestDriver {
         Ok(())
     }
 
+    /// The topology that it runs.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
     /// Opens a store, to look into it or to fill it.
     pub fn store<S: StoreKind>(&mut self, store: &Store<S>) -> S::View<'_> {
         S::view(self.tasks.iter_mut().find_map(|task| task.access(store.plan().id, &self.stamp)))

@@ -41,6 +41,29 @@ pub trait Backend: Send + Sync + 'static {
     fn bookmark(&self) -> Result<Option<String>>;
 }
 
+impl Backend for Box<dyn Backend> {
+    fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        (**self).get(key)
+    }
+
+    fn scan(
+        &self,
+        range: &KeyRange,
+        backwards: bool,
+        limit: usize,
+    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        (**self).scan(range, backwards, limit)
+    }
+
+    fn save(&self, update: &Update<'_>) -> Result<()> {
+        (**self).save(update)
+    }
+
+    fn bookmark(&self) -> Result<Option<String>> {
+        (**self).bookmark()
+    }
+}
+
 /// Opens a backend.
 pub type OpenBackend = Arc<dyn Fn(&StorePart<'_>) -> Result<Arc<dyn Backend>> + Send + Sync>;
 

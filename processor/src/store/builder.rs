@@ -1,3 +1,4 @@
+use std::any::{TypeId, type_name};
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -142,7 +143,11 @@ fn is_always_null<S: Serde>(serde: &S) -> bool {
     size_of::<S::Item>() == 0 && serde.null().is_some_and(|item| serde.is_null(&item))
 }
 
-impl<S> StoreBuilder<S> {
+fn kind_of<S: 'static>() -> (TypeId, &'static str) {
+    (TypeId::of::<S>(), type_name::<S>())
+}
+
+impl<S: 'static> StoreBuilder<S> {
     fn plain(name: &str, shape: Shape, key: impl Serde, value: impl Serde) -> Self {
         let plan = StorePlan {
             name: name.into(),
@@ -150,6 +155,7 @@ impl<S> StoreBuilder<S> {
             backing: Backing::Changelog(BTreeMap::new()),
             copartitioned: true,
             id: Id::fresh(),
+            kind: kind_of::<S>(),
             home: Home::File,
             cached: false,
             always_null: is_always_null(&key) || is_always_null(&value),
@@ -225,7 +231,10 @@ impl<S> StoreBuilder<S> {
     }
 
     pub(crate) fn read_only(self, backing: Backing) -> StoreBuilder<ReadOnly<S>> {
-        StoreBuilder(Store { plan: StorePlan { backing, ..self.0.plan }, kind: PhantomData })
+        StoreBuilder(Store {
+            plan: StorePlan { backing, kind: kind_of::<ReadOnly<S>>(), ..self.0.plan },
+            kind: PhantomData,
+        })
     }
 }
 
@@ -233,6 +242,12 @@ impl<S> StoreBuilder<S> {
 pub struct Store<S> {
     plan: StorePlan,
     kind: PhantomData<fn() -> S>,
+}
+
+impl<S: 'static> Store<S> {
+    pub(crate) fn of_plan(plan: &StorePlan) -> Option<Self> {
+        (plan.kind.0 == TypeId::of::<S>()).then(|| Self { plan: plan.clone(), kind: PhantomData })
+    }
 }
 
 impl<S> Store<S> {

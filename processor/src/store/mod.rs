@@ -15,6 +15,7 @@ mod window;
 use anyhow::Result;
 use millbeck_core::Serde;
 use millbeck_stores::Layout;
+pub use millbeck_stores::{Backend, KeyRange, Placement, StorePart, Ttl, Update};
 
 pub use self::access::{Access, GlobalState, Stores};
 pub use self::builder::{AnyStore, Store, StoreBuilder};

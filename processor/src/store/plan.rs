@@ -1,4 +1,4 @@
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -33,6 +33,8 @@ pub struct StorePlan {
     /// Whether the topics that feed the store must have equal partition counts.
     pub copartitioned: bool,
     pub(crate) id: Id,
+    /// The type of its handle, and the name of that.
+    pub(crate) kind: (TypeId, &'static str),
     pub(crate) home: Home,
     pub(crate) cached: bool,
     /// Whether a serde writes nothing but null, so that every put would fail or delete.

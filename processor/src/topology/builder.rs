@@ -30,7 +30,7 @@ impl TopologyBuilder {
     }
 
     /// Registers a store. Processors that [attach](ProcessorBuilder::attach) it share its contents.
-    pub fn store<S>(&mut self, store: StoreBuilder<S>) -> Store<S> {
+    pub fn store<S: StoreKind>(&mut self, store: StoreBuilder<S>) -> Store<S> {
         let store = store.finish();
         self.check_name("store name", store.name());
         self.stores.push(store.plan().clone());
@@ -42,7 +42,11 @@ impl TopologyBuilder {
     ///
     /// It must be a key-value store. The topic's committed records are copied into it, and are decoded
     /// only when they are read. Any processor may attach the store, whatever its task.
-    pub fn global_store<S>(&mut self, topic: &str, store: StoreBuilder<S>) -> Store<ReadOnly<S>> {
+    pub fn global_store<S: StoreKind>(
+        &mut self,
+        topic: &str,
+        store: StoreBuilder<S>,
+    ) -> Store<ReadOnly<S>> {
         self.check_name("topic name", topic);
         self.store(store.read_only(Backing::Global(topic.into())))
     }
@@ -53,7 +57,7 @@ impl TopologyBuilder {
     ///
     /// It must be a key-value or versioned store. The topic's records are copied into it, and are decoded only
     /// when they are read. The topic must have as many partitions as the input of the processors that attach it.
-    pub fn read_only_store<S>(
+    pub fn read_only_store<S: StoreKind>(
         &mut self,
         topic: &str,
         store: StoreBuilder<S>,

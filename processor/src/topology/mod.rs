@@ -11,11 +11,13 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use millbeck_core::{Error, ErrorKind};
+
 pub use self::builder::{ProcessorBuilder, TopologyBuilder};
 pub use self::node::{Branch, Node};
 pub use self::sink::{Repartition, Sink};
 pub use self::source::{OffsetReset, Source, SourcePlan, Subscription, TimestampExtractor};
-use crate::store::StorePlan;
+use crate::store::{Store, StoreKind, StorePlan};
 use crate::task::TaskSettings;
 use crate::task::flow::Step;
 
@@ -30,6 +32,22 @@ impl Topology {
     /// Starts an empty topology.
     pub fn builder() -> TopologyBuilder {
         TopologyBuilder::new()
+    }
+
+    /// The store with this name, to look into from outside. It must be of the kind `S`, with those
+    /// types: a table of the DSL has `KeyValue<K, Timestamped<V>>`, `Versions<K, V>`,
+    /// `Windows<K, Timestamped<V>>` or `Sessions<K, V>`.
+    pub fn store<S: StoreKind>(&self, name: &str) -> Result<Store<S>, Error> {
+        let plan = self.all_stores().find(|plan| *plan.name == *name);
+        let wanted = std::any::type_name::<S>();
+        let problem = match plan.map(|plan| (plan, Store::of_plan(plan))) {
+            Some((_, Some(store))) => return Ok(store),
+            Some((plan, None)) => {
+                format!("the store {name:?} is a {}, and not a {wanted}", plan.kind.1)
+            }
+            None => format!("the topology has no store {name:?}"),
+        };
+        Err(Error::new(ErrorKind::Topology, problem))
     }
 
     #[doc(hidden)]

@@ -12,9 +12,10 @@ impl MemoryBudget {
         self.0 / 32 * thirty_seconds
     }
 
-    /// Store writes that are not on disk yet.
+    /// Store writes that are not on disk yet. A sixth as much again is given to nobody: a commit
+    /// needs it for what record caches release while their writes are still held.
     pub fn layers(self) -> usize {
-        self.parts(14)
+        self.parts(12)
     }
 
     /// redb's cache.
@@ -51,6 +52,7 @@ mod tests {
     fn the_parts_add_up_to_the_whole() {
         let it = MemoryBudget::DEFAULT;
         let reading = it.input() + 2 * it.restore();
-        assert_eq!(it.layers() + it.cache() + reading + it.held_output() + it.producer(), it.0);
+        let stores = it.layers() + it.layers() / 6 + it.cache();
+        assert_eq!(stores + reading + it.held_output() + it.producer(), it.0);
     }
 }

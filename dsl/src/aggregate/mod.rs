@@ -1,0 +1,201 @@
+//! Grouped streams, and their aggregates.
+
+mod cogroup;
+mod processor;
+mod sliding;
+mod windowed;
+mod windows;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use millbeck_core::serdes::I64;
+use millbeck_core::{DropReason, Record, Serde};
+
+pub use self::cogroup::{Cogrouped, WindowedCogrouped};
+pub use self::windowed::WindowedStream;
+pub use self::windows::{FixedWindows, SessionWindows, SlidingWindows, TimeWindows, WindowKind};
+use crate::data::{Data, HasSerde, Known, MaybeSerde};
+use crate::graph::Role;
+use crate::materialized::{Materialized, StoreOptions};
+use crate::stream::Stream;
+use crate::table::{Rows, Table, TablePlan};
+
+type Add<K, V, A> = Arc<dyn Fn(&K, &V, Option<A>) -> Result<A> + Send + Sync>;
+type Merge<K, A> = Arc<dyn Fn(&K, Option<A>, A) -> Result<A> + Send + Sync>;
+
+/// How values become an aggregate, and where that is kept. `None` stands for no aggregate so far.
+#[derive(Clone)]
+struct Fold<K, V, A> {
+    add: Add<K, V, A>,
+    /// For sessions.
+    merge: Merge<K, A>,
+    is_null: Arc<dyn Fn(&V) -> bool + Send + Sync>,
+    /// The number of a cogroup's inputs, and which one a value came from.
+    inputs: (usize, fn(&V) -> usize),
+    store: StoreOptions,
+    serde: MaybeSerde<A>,
+}
+
+impl<K: Data, V: Data, A: Data> Fold<K, V, A> {
+    fn aggregate(
+        values: &MaybeSerde<V>,
+        initial: impl Fn() -> A + Send + Sync + 'static,
+        add: impl Fn(&K, &V, A) -> Result<A> + Send + Sync + 'static,
+        merge: impl Fn(&K, A, A) -> Result<A> + Send + Sync + 'static,
+        store: Materialized<A, Known>,
+    ) -> Self {
+        let (initial, values) = (Arc::new(initial), values.any());
+        let start = initial.clone();
+        Self {
+            add: Arc::new(move |key, value, sum| add(key, value, sum.unwrap_or_else(&*initial))),
+            merge: Arc::new(move |key, sum, other| merge(key, sum.unwrap_or_else(&*start), other)),
+            is_null: Arc::new(move |value| {
+                values.as_ref().is_some_and(|serde| serde.is_null(value))
+            }),
+            inputs: (1, |_| 0),
+            store: store.options,
+            serde: store.value,
+        }
+    }
+}
+
+/// The merger for what has no sessions.
+fn never_merged<K, A>(_: &K, _: A, other: A) -> Result<A> {
+    Ok(other)
+}
+
+impl<K: Data, V: Data> Fold<K, V, i64> {
+    fn count(values: &MaybeSerde<V>, store: Materialized<i64>) -> Self {
+        Self::aggregate(
+            values,
+            || 0,
+            |_, _, count| Ok(count + 1),
+            |_, a, b| Ok(a + b),
+            store.value_serde(I64),
+        )
+    }
+}
+
+impl<K: Data, V: Data> Fold<K, V, V> {
+    fn reduce(
+        values: &MaybeSerde<V>,
+        reduce: impl Fn(V, V) -> Result<V> + Send + Sync + 'static,
+        store: Materialized<V>,
+    ) -> Self {
+        let (serde, nulls) = (values.known(), values.known());
+        let merge: Merge<K, V> =
+            Arc::new(move |_, sum, value| match sum.filter(|sum| !serde.is_null(sum)) {
+                Some(sum) => reduce(sum, value),
+                None => Ok(value),
+            });
+        let add = merge.clone();
+        Self {
+            add: Arc::new(move |key, value, sum| add(key, sum, value.clone())),
+            merge,
+            is_null: Arc::new(move |value| nulls.is_null(value)),
+            inputs: (1, |_| 0),
+            store: store.options,
+            serde: values.clone(),
+        }
+    }
+}
+
+/// A stream that is ready to be aggregated by key.
+///
+/// If its keys have changed, each aggregate first sends it through a repartition topic that has the
+/// name of its store. Records with a null key are dropped and counted.
+#[must_use]
+pub struct Grouped<K, V> {
+    stream: Stream<K, V>,
+}
+
+impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
+    /// Groups the records by the keys that they have.
+    pub fn group_by_key(&self) -> Grouped<K, V> {
+        Grouped {
+            stream: Stream::new(
+                self.handle.clone(),
+                self.key.clone(),
+                self.value.clone(),
+                self.rekeyed,
+            ),
+        }
+    }
+}
+
+impl<K: Data, V: Data, KS, VS: HasSerde> Stream<K, V, KS, VS> {
+    /// Groups the records by a new key, which always takes a repartition.
+    pub fn group_by<L: Data>(
+        &self,
+        select: impl Fn(K, &V) -> Result<L> + Send + Sync + 'static,
+        key: impl Serde<Item = L>,
+    ) -> Grouped<L, V> {
+        self.select_key(select).with_key_serde(key).group_by_key()
+    }
+}
+
+impl<K: Data, V: Data> Grouped<K, V> {
+    /// Names the repartition topic, if one is needed. All aggregates of these groups then share it.
+    pub fn named(self, name: &str) -> Self {
+        Self { stream: self.stream.partitioned(name, false) }
+    }
+
+    /// The number of each key's records. Like the two below, it drops and counts null values.
+    pub fn count(&self, store: impl Into<Materialized<i64>>) -> Table<K, i64> {
+        fold(&self.stream, Fold::count(&self.stream.value, store.into()))
+    }
+
+    /// Combines each key's values. `reduce` takes the aggregate first.
+    pub fn reduce(
+        &self,
+        reduce: impl Fn(V, V) -> Result<V> + Send + Sync + 'static,
+        store: impl Into<Materialized<V>>,
+    ) -> Table<K, V> {
+        fold(&self.stream, Fold::reduce(&self.stream.value, reduce, store.into()))
+    }
+
+    /// Folds each key's values into an aggregate of any type. One that is null deletes its row.
+    pub fn aggregate<A: Data>(
+        &self,
+        initial: impl Fn() -> A + Send + Sync + 'static,
+        add: impl Fn(&K, &V, A) -> Result<A> + Send + Sync + 'static,
+        store: Materialized<A, Known>,
+    ) -> Table<K, A> {
+        fold(&self.stream, Fold::aggregate(&self.stream.value, initial, add, never_merged, store))
+    }
+
+    /// Aggregates each key's records window by window.
+    pub fn windowed_by<W: WindowKind>(&self, windows: W) -> WindowedStream<K, V, W> {
+        WindowedStream::new(self.stream.clone(), &windows)
+    }
+}
+
+fn fold<K: Data, V: Data, A: Data>(stream: &Stream<K, V>, fold: Fold<K, V, A>) -> Table<K, A> {
+    let Fold { add, is_null, store, serde, .. } = fold;
+    let serdes = (stream.key.known(), serde.known());
+    let handle = stream.partitioned(&store.name, false).handle.then(
+        &store.name,
+        Role::Stateful,
+        move |cx| {
+            let (input, keys) = (cx.input(0), serdes.0.clone());
+            let Some(options) = cx.tables().store(cx.id()) else { return };
+            Rows::add_writer(cx, input, &options, serdes, move |rows, record: Record<K, V>| {
+                let null_key = keys.is_null(&record.key).then_some(DropReason::NullKey);
+                if let Some(reason) =
+                    null_key.or_else(|| is_null(&record.value).then_some(DropReason::NullValue))
+                {
+                    rows.ctx.count_drop(reason);
+                    return Ok(());
+                }
+                let before = rows.get(&record.key)?;
+                let timestamp = before
+                    .as_ref()
+                    .map_or(record.timestamp, |it| it.timestamp.max(record.timestamp));
+                let sum = add(&record.key, &record.value, before.map(|it| it.value))?;
+                rows.put(record.with_value(Some(sum)).with_timestamp(timestamp))
+            });
+        },
+    );
+    Table::new(handle, TablePlan::aggregate(store), stream.key.clone(), serde)
+}

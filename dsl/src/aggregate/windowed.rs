@@ -1,0 +1,214 @@
+//! A grouped stream with its windows, and the lowering of its aggregates.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use anyhow::Result;
+use millbeck_core::Record;
+use millbeck_processor::store::{AnyStore, StoreBuilder, Timestamped, Windowed};
+
+use super::processor::{Aggregator, Emit, Sums};
+use super::windows::{Shape, Windowing};
+use super::{FixedWindows, Fold, SessionWindows, WindowKind, never_merged};
+use crate::data::{AnySerde, Data, Known, MaybeSerde, duration, span};
+use crate::graph::{Handle, Role};
+use crate::lowering::Lowering;
+use crate::materialized::Materialized;
+use crate::step::step;
+use crate::stream::Stream;
+use crate::table::{Lookup, Table, TablePlan};
+use crate::wire::{SessionWindowed, TimeWindowed};
+
+const LATE_OUTLET: usize = 1;
+
+/// A grouped stream that is ready to be aggregated by key and window.
+///
+/// A window closes when the highest timestamp that has reached its operator passes its end and its
+/// grace. A record for a closed window is dropped and counted, also after a restart.
+#[must_use]
+pub struct WindowedStream<K, V, W> {
+    stream: Stream<K, V>,
+    windowing: Windowing,
+    emit: Emit,
+    late: Vec<Handle>,
+    kind: PhantomData<W>,
+}
+
+impl<K: Data, V: Data, W: WindowKind> WindowedStream<K, V, W> {
+    pub(super) fn new(stream: Stream<K, V>, windows: &W) -> Self {
+        Self {
+            stream,
+            windowing: windows.windowing(),
+            emit: Emit::Updates,
+            late: Vec::new(),
+            kind: PhantomData,
+        }
+    }
+
+    /// Gives one result for each key and window, when that closes, rather than every update.
+    /// Windows that close together are all given in one callback.
+    pub fn emit_on_close(self) -> Self {
+        Self { emit: Emit::OnClose { idle: None }, ..self }
+    }
+
+    /// As [`emit_on_close`](Self::emit_on_close); and once no record has come for `idle`, the operator's
+    /// time goes on with the wall clock, so that the last windows close too. Records that are only
+    /// held up for that long, by a broker that is down for example, can then be late.
+    pub fn emit_on_close_or_idle(self, idle: Duration) -> Self {
+        Self { emit: Emit::OnClose { idle: Some(idle) }, ..self }
+    }
+
+    /// Also gives the records that come too late for every window that they belong to.
+    pub fn with_late_records(mut self) -> (Self, Stream<K, V>) {
+        // Its input is the aggregate, which is yet to be written.
+        let late = self.stream.handle.graph.add("late-records", Role::Stateless, &[], |cx| {
+            let input = cx.input(0);
+            let output = cx
+                .processor("", input)
+                .build(step(|ctx, record: Record<K, V>| ctx.forward(record)));
+            cx.output(output);
+        });
+        late.edit_op(|op| op.lacks = Some("late records are asked for, and nothing is aggregated"));
+        let mut stream = self.stream.at(late.clone());
+        stream.rekeyed = false;
+        self.late.push(late);
+        (self, stream)
+    }
+
+    /// The number of records of each key and window.
+    pub fn count(self, store: impl Into<Materialized<i64>>) -> Table<Windowed<K>, i64> {
+        let fold = Fold::count(&self.stream.value, store.into());
+        self.fold(fold)
+    }
+
+    /// Combines the values of each key and window. `reduce` takes the aggregate first.
+    pub fn reduce(
+        self,
+        reduce: impl Fn(V, V) -> Result<V> + Send + Sync + 'static,
+        store: impl Into<Materialized<V>>,
+    ) -> Table<Windowed<K>, V> {
+        let fold = Fold::reduce(&self.stream.value, reduce, store.into());
+        self.fold(fold)
+    }
+
+    pub(super) fn fold<A: Data>(self, fold: Fold<K, V, A>) -> Table<Windowed<K>, A> {
+        let Self { stream, windowing, emit, late, .. } = self;
+        let (store, serde, keys) = (fold.store.clone(), fold.serde.clone(), stream.key.known());
+        let (least, made_of) = windowing.retention();
+        let short = store.retention.filter(|&retention| span(retention) < least).map(|retention| {
+            format!(
+                "has a retention of {retention:?}: raise that to {made_of}, {:?}",
+                duration(least)
+            )
+        });
+        let versioned = store.history.map(|_| "is windowed, and so cannot be versioned");
+        for mistake in [windowing.mistake(), short.as_deref(), versioned].into_iter().flatten() {
+            stream.handle.graph.mistake(format!("the aggregate {:?} {mistake}", store.name));
+        }
+        let key = match windowing.shape {
+            Shape::Hopping { size, .. } | Shape::Sliding { difference: size } => {
+                MaybeSerde::of(TimeWindowed::new(keys.clone(), duration(size)))
+            }
+            Shape::Session { .. } => MaybeSerde::of(SessionWindowed(keys.clone())),
+        };
+        let input = stream.partitioned(&store.name, false).handle;
+        let handle = input
+            .then(&store.name, Role::Stateful, move |cx| lower(cx, keys, windowing, emit, fold));
+        for late in late {
+            late.edit_op(|op| {
+                (op.inputs, op.lacks) = (vec![handle.outlet(LATE_OUTLET).port], None)
+            });
+        }
+        Table::new(handle, TablePlan::aggregate(store), key, serde)
+            .closing_after(duration(windowing.delay()))
+    }
+}
+
+impl<K: Data, V: Data, W: FixedWindows> WindowedStream<K, V, W> {
+    /// Folds the values of each key and window into an aggregate of any type.
+    pub fn aggregate<A: Data>(
+        self,
+        initial: impl Fn() -> A + Send + Sync + 'static,
+        add: impl Fn(&K, &V, A) -> Result<A> + Send + Sync + 'static,
+        store: Materialized<A, Known>,
+    ) -> Table<Windowed<K>, A> {
+        let fold = Fold::aggregate(&self.stream.value, initial, add, never_merged, store);
+        self.fold(fold)
+    }
+}
+
+impl<K: Data, V: Data> WindowedStream<K, V, SessionWindows> {
+    /// Folds the values of each key and session into an aggregate of any type. For each record, the
+    /// aggregates of the sessions that it touches are merged into an initial one, and then it is added.
+    pub fn aggregate<A: Data>(
+        self,
+        initial: impl Fn() -> A + Send + Sync + 'static,
+        add: impl Fn(&K, &V, A) -> Result<A> + Send + Sync + 'static,
+        merge: impl Fn(&K, A, A) -> Result<A> + Send + Sync + 'static,
+        store: Materialized<A, Known>,
+    ) -> Table<Windowed<K>, A> {
+        let fold = Fold::aggregate(&self.stream.value, initial, add, merge, store);
+        self.fold(fold)
+    }
+}
+
+fn lower<K: Data, V: Data, A: Data>(
+    cx: &mut Lowering<'_>,
+    keys: AnySerde<K>,
+    windowing: Windowing,
+    emit: Emit,
+    fold: Fold<K, V, A>,
+) {
+    let Some(options) = cx.tables().store(cx.id()) else { return };
+    let (name, values, input) = (&options.name, fold.serde.known(), cx.input(0));
+    let (on_close, wants_late) = (matches!(emit, Emit::OnClose { .. }), cx.is_used(LATE_OUTLET));
+    let mut retention = options.retention.map_or(windowing.retention().0, span);
+    let (mut node, sums, store) = match windowing.shape {
+        Shape::Hopping { size, .. } | Shape::Sliding { difference: size } => {
+            let store = StoreBuilder::timestamped_window(
+                name,
+                keys.clone(),
+                values,
+                duration(size),
+                duration(retention),
+            );
+            let store = cx.topology.store(options.apply_with_cache(if on_close {
+                store.with_time_index()
+            } else {
+                store
+            }));
+            let mut node = cx.processor("", input);
+            let sums = Sums::Windows(node.attach(&store));
+            (node, sums, AnyStore::from(&store))
+        }
+        Shape::Session { .. } => {
+            // A session is open for a moment longer than its least retention, and must still be there then.
+            retention = retention.max(if on_close { windowing.delay() + 1 } else { 0 });
+            let store = StoreBuilder::session(name, keys.clone(), values, duration(retention));
+            let store = cx.topology.store(options.apply_with_cache(if on_close {
+                store.with_time_index()
+            } else {
+                store
+            }));
+            let mut node = cx.processor("", input);
+            let sums = Sums::Sessions(node.attach(&store));
+            (node, sums, AnyStore::from(&store))
+        }
+    };
+    let (late, late_records) = wants_late.then(|| node.branch()).unzip();
+    let aggregator = Aggregator::new(fold, keys, windowing, emit, sums, late);
+    let updates = node.build(move || aggregator.clone());
+    cx.output(updates);
+    late_records.into_iter().for_each(|records| cx.outlet(LATE_OUTLET, records));
+    cx.offer_lookup(Lookup::new(
+        vec![store],
+        None,
+        move |stores, window: &Windowed<K>, _| match sums {
+            Sums::Windows(store) => stores.open(store).fetch(&window.key, window.start),
+            Sums::Sessions(store) => {
+                let sum = stores.open(store).fetch(&window.key, window.start, window.end)?;
+                Ok(sum.map(|value| Timestamped { value, timestamp: window.end }))
+            }
+        },
+    ));
+}

@@ -1,0 +1,53 @@
+use std::time::Duration;
+
+use anyhow::Result;
+use millbeck_core::serdes::{Bytes, Unit};
+use millbeck_core::{DropReason, Record, Serde};
+use millbeck_processor::store::{StoreBuilder, Ttl};
+
+use crate::data::{Data, HasSerde, encoded};
+use crate::graph::Role;
+use crate::materialized::Materialized;
+use crate::step::step;
+use crate::stream::Stream;
+use crate::wire::paired;
+
+impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
+    /// Drops a record if one with the same key and the same `id` was let through less than `span`
+    /// ago in stream time. With the `Unit` serde and an id of `()`, the key alone decides.
+    ///
+    /// A record whose key or id is null is always let through.
+    pub fn deduplicate<I: Data>(
+        &self,
+        span: Duration,
+        id: impl Fn(&K, &V) -> Result<I> + Send + Sync + 'static,
+        id_serde: impl Serde<Item = I>,
+        store: impl Into<Materialized<()>>,
+    ) -> Self {
+        let (options, key_serde) = (store.into().options, self.key.known());
+        let input = self.partitioned(&options.name, true);
+        input.at(input.handle.then("deduplicate", Role::Stateful, move |cx| {
+            let store =
+                StoreBuilder::key_value(&options.name, Bytes, Unit).ttl(Ttl::stream_time(span));
+            let (store, input) = (cx.topology.store(options.apply(store)), cx.input(0));
+            let mut node = cx.processor("", input);
+            let seen = node.attach(&store);
+            let output = node.build(step(move |ctx, record: Record<K, V>| {
+                let id = id(&record.key, &record.value)?;
+                if key_serde.is_null(&record.key) || id_serde.is_null(&id) {
+                    return ctx.forward(record);
+                }
+                let mut id_bytes = Vec::new();
+                id_serde.serialize(&id, &mut id_bytes)?;
+                let both = paired(&encoded(&key_serde, &record.key)?, &id_bytes);
+                if ctx.store(seen).get(&both)?.is_some() {
+                    ctx.count_drop(DropReason::Duplicate);
+                    return Ok(());
+                }
+                ctx.store(seen).put(&both, &())?;
+                ctx.forward(record)
+            }));
+            cx.output(output);
+        }))
+    }
+}

@@ -1,0 +1,198 @@
+//! The join of a stream to a table, at once or after a grace period.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use millbeck_core::serdes::Bytes;
+use millbeck_core::{DropReason, Record};
+use millbeck_processor::store::{KeyValue, StoreBuilder};
+use millbeck_processor::{Context, Processor};
+
+use super::Joined;
+use crate::data::{AnySerde, Data, HasSerde, Millis, Unknown, at, encoded, span, time};
+use crate::graph::Role;
+use crate::step::Kept;
+use crate::stream::Stream;
+use crate::table::{Lookup, Table};
+use crate::wire::{Held, HeldSerde};
+
+type Joiner<K, V, W, R> = Arc<dyn Fn(&K, V, Option<W>) -> Result<Option<R>> + Send + Sync>;
+
+impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
+    /// Joins each record to its key's row, if there is one: the present row, or in a versioned table
+    /// the row at the record's time. A record with a null key or value is dropped and counted.
+    ///
+    /// The two must have as many partitions as each other, unless the stream's keys have changed.
+    pub fn join_table<W: Data, WS, R: Data>(
+        &self,
+        table: &Table<K, W, WS>,
+        joined: impl Into<Joined>,
+        join: impl Fn(&K, V, W) -> Result<R> + Send + Sync + 'static,
+    ) -> Stream<K, R, KS, Unknown> {
+        let join =
+            move |key: &K, value, row: Option<W>| row.map(|row| join(key, value, row)).transpose();
+        self.table_join(table, joined.into(), false, Arc::new(join))
+    }
+
+    /// As [`join_table`](Self::join_table), with a result for each record whose value is not null.
+    pub fn left_join_table<W: Data, WS, R: Data>(
+        &self,
+        table: &Table<K, W, WS>,
+        joined: impl Into<Joined>,
+        join: impl Fn(&K, V, Option<W>) -> Result<R> + Send + Sync + 'static,
+    ) -> Stream<K, R, KS, Unknown> {
+        self.table_join(
+            table,
+            joined.into(),
+            true,
+            Arc::new(move |key, value, row| join(key, value, row).map(Some)),
+        )
+    }
+
+    fn table_join<W: Data, WS, R: Data>(
+        &self,
+        table: &Table<K, W, WS>,
+        Joined { name, stores, grace }: Joined,
+        keeps_left: bool,
+        join: Joiner<K, V, W, R>,
+    ) -> Stream<K, R, KS, Unknown> {
+        table.want_rows();
+        let (input, serdes) =
+            (self.partitioned(&name, keeps_left), (self.key.known(), self.value.known()));
+        // The table is an input only in that it must be lowered first.
+        let handle = self.handle.graph.add(&name.clone(), Role::Stateful, &[&input.handle, &table.handle], move |cx| {
+            let rows = cx.needed_lookup::<K, W>(cx.op().inputs[1].op);
+            if grace.is_some_and(|grace| rows.history.is_none_or(|history| history <= grace)) {
+                cx.mistakes.push(format!(
+                    "the join {name:?} has a grace period, and so needs a versioned table with a longer history"
+                ));
+            }
+            let (buffer_name, held) = (format!("{}-Buffer", stores.name), HeldSerde { value: serdes.1.clone(), padded: true });
+            let buffer = grace.map(|_| cx.topology.store(stores.apply(StoreBuilder::key_value(&buffer_name, Bytes, held))));
+            let input = cx.input(0);
+            let mut node = cx.processor("", input);
+            rows.attach(&mut node);
+            let waiting = buffer.zip(grace).map(|(buffer, grace)| Waiting {
+                records: node.attach(&buffer),
+                name: buffer_name,
+                grace: span(grace),
+                clock: Kept::default(),
+                sequence: Kept::default(),
+                earliest: 0,
+            });
+            let processor = TableJoin { rows, serdes, keeps_left, join, waiting };
+            let output = node.build(move || processor.clone());
+            cx.output(output);
+        });
+        input.with_values(handle)
+    }
+}
+
+/// The records in their grace period, by time, key and arrival.
+#[derive(Clone)]
+struct Waiting<V> {
+    records: KeyValue<Vec<u8>, Held<V>>,
+    name: String,
+    grace: Millis,
+    clock: Kept,
+    sequence: Kept,
+    /// None of them is earlier.
+    earliest: Millis,
+}
+
+/// What each key in the buffer starts with.
+fn time_prefix(moment: Millis) -> Vec<u8> {
+    [&[0][..], &at(moment).as_millis().to_be_bytes()].concat()
+}
+
+#[derive(Clone)]
+struct TableJoin<K, V, W, R> {
+    rows: Lookup<K, W>,
+    serdes: (AnySerde<K>, AnySerde<V>),
+    keeps_left: bool,
+    join: Joiner<K, V, W, R>,
+    waiting: Option<Waiting<V>>,
+}
+
+impl<K: Data, V: Data, W: Data, R: Data> TableJoin<K, V, W, R> {
+    fn join_now(&self, ctx: &mut Context<'_, Self>, record: Record<K, V>) -> Result<()> {
+        let Record { key, value, timestamp, headers, .. } = record;
+        let row = if self.serdes.0.is_null(&key) {
+            None
+        } else {
+            self.rows.get(&mut ctx.stores(), &key, Some(timestamp))?
+        };
+        let Some(joined) = (self.join)(&key, value, row.map(|row| row.value))? else {
+            return Ok(());
+        };
+        ctx.forward(Record::new(key, joined, timestamp).with_headers(headers))
+    }
+
+    /// Joins the records whose time is no later than `due`.
+    fn release(&mut self, ctx: &mut Context<'_, Self>, due: Millis) -> Result<()> {
+        let mut from = None;
+        while let Some(waiting) = self.waiting.as_mut().filter(|waiting| waiting.earliest <= due) {
+            let start = from.take().unwrap_or_else(|| time_prefix(waiting.earliest));
+            let next = ctx.store(waiting.records).range(start..).next().transpose()?;
+            waiting.earliest = next.as_ref().map_or(Millis::MAX, |(_, held)| time(held.timestamp));
+            let Some((place, held)) = next.filter(|_| waiting.earliest <= due) else { break };
+            ctx.store(waiting.records).delete(&place)?;
+            let key =
+                place.get(time_prefix(0).len()..place.len().saturating_sub(4)).unwrap_or_default();
+            let key = self.serdes.0.deserialize(key)?;
+            from = Some(place);
+            if let Some(value) = held.new {
+                self.join_now(
+                    ctx,
+                    Record::new(key, value, held.timestamp).with_headers(held.headers),
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<K: Data, V: Data, W: Data, R: Data> Processor for TableJoin<K, V, W, R> {
+    type In = Record<K, V>;
+    type Out = Record<K, R>;
+
+    fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
+        if let Some(waiting) = &mut self.waiting {
+            waiting.clock = Kept::named(ctx, &format!("{}.time", waiting.name))?;
+            waiting.sequence = Kept::named(ctx, &format!("{}.sequence", waiting.name))?;
+        }
+        Ok(())
+    }
+
+    fn process(&mut self, ctx: &mut Context<'_, Self>, record: Self::In) -> Result<()> {
+        let keyless = self.serdes.0.is_null(&record.key);
+        let null_value = self.serdes.1.is_null(&record.value).then_some(DropReason::NullValue);
+        if let Some(reason) =
+            null_value.or((keyless && !self.keeps_left).then_some(DropReason::NullKey))
+        {
+            ctx.count_drop(reason);
+            return Ok(());
+        }
+        // With no key there is no row to wait for.
+        let Some(waiting) = self.waiting.as_mut().filter(|_| !keyless) else {
+            return self.join_now(ctx, record);
+        };
+        let (due, moment) =
+            (waiting.clock.advance(ctx, record.timestamp) - waiting.grace, time(record.timestamp));
+        if moment < due {
+            return self.join_now(ctx, record);
+        }
+        let sequence = (waiting.sequence.get(ctx).unwrap_or(0) + 1) & Millis::from(i32::MAX);
+        waiting.sequence.set(ctx, sequence);
+        let place = [
+            time_prefix(moment),
+            encoded(&self.serdes.0, &record.key)?,
+            (sequence as u32).to_be_bytes().into(),
+        ];
+        let mut held = Held::like(&record, ctx.origin());
+        held.new = Some(record.value);
+        ctx.store(waiting.records).put(&place.concat(), &held)?;
+        waiting.earliest = waiting.earliest.min(moment);
+        self.release(ctx, due)
+    }
+}

@@ -1,0 +1,121 @@
+//! From the logical graph to a topology. Each operator adds its own nodes, and gets its types back here.
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashSet};
+
+use millbeck_core::{Error, ErrorKind};
+use millbeck_processor::topology::{Node, ProcessorBuilder, Topology, TopologyBuilder};
+
+use crate::data::Data;
+use crate::graph::{Graph, Op, Port, Role};
+use crate::table::{Lookup, Tables};
+
+/// What one operator sees while it is lowered.
+pub(crate) struct Lowering<'a> {
+    pub topology: &'a mut TopologyBuilder,
+    pub mistakes: &'a mut Vec<String>,
+    ops: &'a [Op],
+    op: usize,
+    done: &'a mut Done,
+}
+
+#[derive(Default)]
+struct Done {
+    /// Each a `Node`.
+    outputs: BTreeMap<Port, Box<dyn Any>>,
+    /// Each a table's `Lookup`.
+    lookups: BTreeMap<usize, Box<dyn Any>>,
+    names: HashSet<String>,
+}
+
+impl Lowering<'_> {
+    pub fn op(&self) -> &Op {
+        &self.ops[self.op]
+    }
+
+    pub fn id(&self) -> usize {
+        self.op
+    }
+
+    pub fn role(&self) -> &Role {
+        &self.op().role
+    }
+
+    pub fn tables(&self) -> Tables<'_> {
+        Tables(self.ops)
+    }
+
+    pub fn input<T: Clone + 'static>(&self, index: usize) -> Node<T> {
+        let node = self.done.outputs[&self.op().inputs[index]].downcast_ref::<Node<T>>();
+        node.expect("a stream's type is that of its operator's output").clone()
+    }
+
+    pub fn output<T: 'static>(&mut self, node: Node<T>) {
+        self.outlet(0, node);
+    }
+
+    pub fn outlet<T: 'static>(&mut self, outlet: usize, node: Node<T>) {
+        self.done.outputs.insert(Port { op: self.op, outlet }, Box::new(node));
+    }
+
+    /// Whether any operator takes this output.
+    pub fn is_used(&self, outlet: usize) -> bool {
+        let port = Port { op: self.op, outlet };
+        self.ops.iter().any(|op| op.inputs.contains(&port))
+    }
+
+    /// A name for a node: the operator's with `suffix`, and a number if that is taken.
+    pub fn node_name(&mut self, suffix: &str) -> String {
+        let wanted = format!("{}{suffix}", self.op().name);
+        let (mut name, mut number) = (wanted.clone(), 1);
+        while !self.done.names.insert(name.clone()) {
+            number += 1;
+            name = format!("{wanted}-{number}");
+        }
+        name
+    }
+
+    pub fn processor<In>(&mut self, suffix: &str, parent: Node<In>) -> ProcessorBuilder<'_, In> {
+        let name = self.node_name(suffix);
+        self.topology.processor(name, parent)
+    }
+
+    /// How to read a table that was asked to be readable.
+    pub fn lookup<K: Data, V: Data>(&self, table: usize) -> Option<Lookup<K, V>> {
+        self.done.lookups.get(&table)?.downcast_ref().cloned()
+    }
+
+    /// The same where it cannot be done without. A mistake that is noted already can have left none.
+    pub fn needed_lookup<K: Data, V: Data>(&self, table: usize) -> Lookup<K, V> {
+        debug_assert!(self.done.lookups.contains_key(&table) || !self.mistakes.is_empty());
+        self.lookup(table).unwrap_or_else(Lookup::of_nothing)
+    }
+
+    pub fn offer_lookup<K: Data, V: Data>(&mut self, lookup: Lookup<K, V>) {
+        self.done.lookups.insert(self.op, Box::new(lookup));
+    }
+}
+
+pub(crate) fn lower(mut graph: Graph) -> Result<Topology, Error> {
+    // After a mistake, an operator may lack an input.
+    if graph.mistakes.is_empty() {
+        let mut done = Done::default();
+        (0..graph.ops.len()).for_each(|op| lower_with_inputs(&mut graph, op, &mut done));
+    }
+    if graph.mistakes.is_empty() {
+        return graph.topology.build();
+    }
+    let message = format!("the topology is wired wrongly: {}", graph.mistakes.join("; "));
+    Err(Error::new(ErrorKind::Topology, message))
+}
+
+/// Children get records in the order in which they are lowered, which as in Java is that in which
+/// they were written. Only an input that was added later comes out of turn.
+fn lower_with_inputs(graph: &mut Graph, op: usize, done: &mut Done) {
+    let Some(lower) = graph.ops[op].lower.take() else { return };
+    for input in graph.ops[op].inputs.clone() {
+        lower_with_inputs(graph, input.op, done);
+    }
+    let Graph { ops, topology, mistakes } = graph;
+    lower(&mut Lowering { topology, mistakes, ops, op, done });
+}

@@ -1,0 +1,109 @@
+//! The passes that rewrite the logical graph. None changes a result.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use millbeck_core::Optimization;
+
+use crate::graph::{Op, Port, Role};
+
+pub(crate) fn optimize(ops: &mut [Op], optimization: Optimization) {
+    if optimization.reuse_source_topics {
+        reuse_source_topics(ops);
+    }
+    if optimization.merge_repartitions {
+        merge_repartitions(ops);
+    }
+    // After the merge, which can give both sides of a join the same input.
+    if optimization.single_store_self_join {
+        single_store_self_joins(ops);
+    }
+}
+
+fn reuse_source_topics(ops: &mut [Op]) {
+    for table in ops.iter_mut().filter_map(|op| op.table.as_mut()) {
+        table.restored_from = table.source_topic.clone();
+    }
+}
+
+fn single_store_self_joins(ops: &mut [Op]) {
+    for op in ops {
+        if let Role::InnerJoin { single_store } = &mut op.role {
+            *single_store = op.inputs.first() == op.inputs.last();
+        }
+    }
+}
+
+/// Shuffles of the same records become one, at the place where those were last changed. It has the
+/// name of the first.
+fn merge_repartitions(ops: &mut [Op]) {
+    let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (index, op) in ops.iter().enumerate() {
+        if let Role::Shuffle { key_serde, .. } = op.role {
+            groups.entry((origin(ops, op.inputs[0]), key_serde)).or_default().push(index);
+        }
+    }
+    let mut done = BTreeSet::new();
+    for ((origin, _), shuffles) in groups {
+        // Keys that another serde encodes are on other partitions, and must keep their own topics.
+        if shuffles.len() > 1 && done.insert(origin) {
+            share(ops, origin, &shuffles);
+        }
+    }
+}
+
+fn children(ops: &[Op], parent: usize) -> impl Iterator<Item = usize> {
+    let takes =
+        move |op: &Op| op.lower.is_some() && op.inputs.iter().any(|input| input.op == parent);
+    (0..ops.len()).filter(move |&child| takes(&ops[child]))
+}
+
+/// Whether nothing downstream can tell in which task this operator runs.
+fn can_move(ops: &[Op], op: usize) -> bool {
+    match ops[op].role {
+        Role::Shuffle { .. } | Role::Exchange => true,
+        Role::Stateful | Role::InnerJoin { .. } => false,
+        _ => children(ops, op).all(|child| can_move(ops, child)),
+    }
+}
+
+/// The output furthest upstream that has all of these records as they are.
+fn origin(ops: &[Op], port: Port) -> Port {
+    let op = &ops[port.op];
+    if !matches!(op.role, Role::Passes | Role::Merges) || !can_move(ops, port.op) {
+        return port;
+    }
+    let origins = BTreeSet::from_iter(op.inputs.iter().map(|&input| origin(ops, input)));
+    origins.first().copied().filter(|_| origins.len() == 1).unwrap_or(port)
+}
+
+fn share(ops: &mut [Op], origin: Port, shuffles: &[usize]) {
+    // The operators on the way, which move below the shared topic.
+    let (mut moved, mut rest) = (BTreeSet::new(), shuffles.to_vec());
+    while let Some(op) = rest.pop() {
+        let inputs = ops[op].inputs.iter().filter(|&&input| input != origin);
+        rest.extend(inputs.map(|input| input.op).filter(|&input| moved.insert(input)));
+    }
+    let elsewhere = |child: usize| !moved.contains(&child) && !shuffles.contains(&child);
+    let wants_null_keys =
+        |op: &usize| matches!(ops[*op].role, Role::Shuffle { keeps_null_keys: true, .. });
+    let keep_null_keys = shuffles.iter().any(wants_null_keys)
+        || moved.iter().any(|&op| children(ops, op).any(elsewhere));
+
+    let shared = Port { op: shuffles[0], outlet: 0 };
+    let below = |input: Port| if input == origin { shared } else { input };
+    let bypasses: BTreeMap<usize, Port> =
+        shuffles.iter().map(|&shuffle| (shuffle, below(ops[shuffle].inputs[0]))).collect();
+    for (index, op) in ops.iter_mut().enumerate() {
+        for input in &mut op.inputs {
+            let bypass = bypasses.get(&input.op).copied();
+            *input = bypass.unwrap_or(if moved.contains(&index) { below(*input) } else { *input });
+        }
+    }
+    for &shuffle in &shuffles[1..] {
+        (ops[shuffle].lower, ops[shuffle].inputs) = (None, Vec::new());
+    }
+    ops[shared.op].inputs = vec![origin];
+    if let Role::Shuffle { keeps_null_keys, .. } = &mut ops[shared.op].role {
+        *keeps_null_keys = keep_null_keys;
+    }
+}

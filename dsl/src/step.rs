@@ -1,0 +1,76 @@
+//! The processor behind every operator that keeps nothing in its own fields.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use millbeck_core::{AnyRecord, Timestamp};
+use millbeck_processor::{Context, Memo, Processor};
+
+use crate::data::{Millis, time};
+
+pub(crate) type Ctx<'a, In, Out> = Context<'a, Step<In, Out>>;
+type Init<In, Out> = dyn Fn(&mut Ctx<'_, In, Out>) -> Result<()> + Send + Sync;
+type Process<In, Out> = dyn Fn(&mut Ctx<'_, In, Out>, In) -> Result<()> + Send + Sync;
+
+pub(crate) struct Step<In, Out> {
+    init: Arc<Init<In, Out>>,
+    process: Arc<Process<In, Out>>,
+}
+
+impl<In: AnyRecord, Out: Send + 'static> Processor for Step<In, Out> {
+    type In = In;
+    type Out = Out;
+
+    fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
+        (self.init)(ctx)
+    }
+
+    #[inline]
+    fn process(&mut self, ctx: &mut Context<'_, Self>, record: In) -> Result<()> {
+        (self.process)(ctx, record)
+    }
+}
+
+pub(crate) fn step<In: AnyRecord, Out: Send + 'static>(
+    process: impl Fn(&mut Ctx<'_, In, Out>, In) -> Result<()> + Send + Sync + 'static,
+) -> impl Fn() -> Step<In, Out> + Send + Sync {
+    step_with_init(|_| Ok(()), process)
+}
+
+pub(crate) fn step_with_init<In: AnyRecord, Out: Send + 'static>(
+    init: impl Fn(&mut Ctx<'_, In, Out>) -> Result<()> + Send + Sync + 'static,
+    process: impl Fn(&mut Ctx<'_, In, Out>, In) -> Result<()> + Send + Sync + 'static,
+) -> impl Fn() -> Step<In, Out> + Send + Sync {
+    let (init, process) = (Arc::new(init), Arc::new(process));
+    move || Step { init: init.clone(), process: process.clone() }
+}
+
+/// A number that an operator keeps across restarts, where Java's starts afresh. It is set up in `init`.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Kept(Option<Memo>);
+
+impl Kept {
+    pub fn named(ctx: &mut Context<'_, impl Processor>, name: &str) -> Result<Self> {
+        ctx.memo(name).map(|memo| Self(Some(memo)))
+    }
+
+    #[inline]
+    pub fn get(self, ctx: &Context<'_, impl Processor>) -> Option<Millis> {
+        ctx.recall(self.0?).map(Millis::from)
+    }
+
+    #[inline]
+    pub fn set(self, ctx: &mut Context<'_, impl Processor>, number: Millis) {
+        if let Some(memo) = self.0 {
+            ctx.remember(memo, crate::data::at(number).as_millis());
+        }
+    }
+
+    /// As an operator's own stream time: the highest timestamp that has reached it.
+    #[inline]
+    pub fn advance(self, ctx: &mut Context<'_, impl Processor>, to: Timestamp) -> Millis {
+        let now = self.get(ctx).map_or(time(to), |before| before.max(time(to)));
+        self.set(ctx, now);
+        now
+    }
+}

@@ -1,0 +1,285 @@
+//! The join of each row of one table to the row of another that it names.
+//!
+//! A left row subscribes, through one internal topic, to the task that has its right row. That task
+//! answers through another, at once and whenever the right row changes. An answer carries the
+//! fingerprint of the left row that asked, and is dropped if that row has changed since.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use millbeck_core::serdes::{Bytes, Nullable};
+use millbeck_core::{DropReason, Record, partitioner};
+use millbeck_processor::store::{StoreBuilder, Timestamped};
+use millbeck_processor::topology::{Node, Repartition};
+
+use super::{Lookup, Table, TablePlan, Update, finish_table};
+use crate::data::{AnySerde, Data, HasSerde, MaybeSerde, Unknown, encoded};
+use crate::graph::Role;
+use crate::lowering::Lowering;
+use crate::step::step;
+use crate::wire::{
+    Instruction, Response, ResponseSerde, Subscription, SubscriptionSerde, fingerprint, paired,
+};
+
+type Extract<K, V, F> = Arc<dyn Fn(&K, &V) -> Result<Option<F>> + Send + Sync>;
+type Joiner<K, V, W, R> = Arc<dyn Fn(&K, &V, Option<&W>) -> Result<Option<R>> + Send + Sync>;
+
+impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
+    /// A row for each of this table's whose `foreign_key` is a key of `other`. The two may have
+    /// different partition counts.
+    ///
+    /// `name` gives the store `<name>-subscription-store`, two internal topics, and `<name>-store`
+    /// if an operator needs the result's rows. As in Java, a right row of zero bytes counts as none.
+    pub fn join_on_foreign_key<F: Data, W: Data, WS: HasSerde, R: Data>(
+        &self,
+        other: &Table<F, W, WS>,
+        name: &str,
+        foreign_key: impl Fn(&K, &V) -> Result<Option<F>> + Send + Sync + 'static,
+        join: impl Fn(&K, &V, &W) -> Result<R> + Send + Sync + 'static,
+    ) -> Table<K, R, Unknown> {
+        let join = move |key: &K, left: &V, right: Option<&W>| {
+            right.map(|right| join(key, left, right)).transpose()
+        };
+        self.foreign_key_join(other, name, false, Arc::new(foreign_key), Arc::new(join))
+    }
+
+    /// As [`join_on_foreign_key`](Self::join_on_foreign_key), with a row for each of this table's.
+    pub fn left_join_on_foreign_key<F: Data, W: Data, WS: HasSerde, R: Data>(
+        &self,
+        other: &Table<F, W, WS>,
+        name: &str,
+        foreign_key: impl Fn(&K, &V) -> Result<Option<F>> + Send + Sync + 'static,
+        join: impl Fn(&K, &V, Option<&W>) -> Result<R> + Send + Sync + 'static,
+    ) -> Table<K, R, Unknown> {
+        let join = move |key: &K, left: &V, right: Option<&W>| join(key, left, right).map(Some);
+        self.foreign_key_join(other, name, true, Arc::new(foreign_key), Arc::new(join))
+    }
+
+    fn foreign_key_join<F: Data, W: Data, WS: HasSerde, R: Data>(
+        &self,
+        other: &Table<F, W, WS>,
+        name: &str,
+        keeps_left: bool,
+        extract: Extract<K, V, F>,
+        join: Joiner<K, V, W, R>,
+    ) -> Table<K, R, Unknown> {
+        _ = (other.want_old(true), self.want_old(true));
+        other.want_rows();
+        self.want_rows();
+        let parts = Parts {
+            name: name.into(),
+            left: (self.key.known(), self.value.known()),
+            right: (other.key.known(), other.value.known()),
+        };
+        let handle = self.handle.graph.add(
+            name,
+            Role::Stateful,
+            &[&self.handle, &other.handle],
+            move |cx| {
+                let subscriptions = parts.subscribe(cx, keeps_left, extract);
+                let responses = parts.answer(cx, subscriptions);
+                let updates = parts.resolve(cx, responses, join);
+                finish_table(cx, updates, parts.left.0, None);
+            },
+        );
+        self.derive(handle, TablePlan::origin(format!("{name}-store")), MaybeSerde::NONE)
+    }
+}
+
+struct Parts<K, V, F, W> {
+    name: String,
+    left: (AnySerde<K>, AnySerde<V>),
+    right: (AnySerde<F>, AnySerde<W>),
+}
+
+impl<K: Data, V: Data, F: Data, W: Data> Parts<K, V, F, W> {
+    fn subscribe(
+        &self,
+        cx: &mut Lowering<'_>,
+        keeps_left: bool,
+        extract: Extract<K, V, F>,
+    ) -> Node<Record<Option<F>, Subscription<K>>> {
+        let (versioned, input) = (cx.tables().is_versioned(cx.op().inputs[0].op), cx.input(0));
+        let (rows, foreign_keys) = (self.left.1.clone(), self.right.0.clone());
+        let sent = cx.processor("-subscribe", input).build(step(
+            move |ctx, record: Record<K, Update<V>>| {
+                let Update { new, old, latest } = &record.value;
+                if versioned && !latest {
+                    ctx.count_drop(DropReason::Superseded);
+                    return Ok(());
+                }
+                let named = |row: &Option<V>| -> Result<Option<F>> {
+                    let key =
+                        row.as_ref().map(|row| extract(&record.key, row)).transpose()?.flatten();
+                    Ok(key.filter(|key| !foreign_keys.is_null(key)))
+                };
+                let (from, to) = (named(old)?, named(new)?);
+                let encode = |key: &Option<F>| {
+                    key.as_ref().map(|key| encoded(&foreign_keys, key)).transpose()
+                };
+                let moves = encode(&from)? != encode(&to)?;
+                let (leave, join) = match (keeps_left, new.is_some()) {
+                    _ if old.is_none() && new.is_none() => return Ok(()),
+                    (true, _) => (Instruction::Unsubscribe, Some(Instruction::SubscribeAndAnswer)),
+                    _ if from.is_none() && to.is_none() => {
+                        ctx.count_drop(DropReason::NullKey);
+                        return Ok(());
+                    }
+                    (false, false) => (Instruction::UnsubscribeAndAnswer, None),
+                    // The row may have had a result, which must then be deleted if it finds none.
+                    _ if moves && old.is_some() => {
+                        (Instruction::Unsubscribe, Some(Instruction::SubscribeAndAnswer))
+                    }
+                    _ => (Instruction::Unsubscribe, Some(Instruction::SubscribeAndAnswerIfFound)),
+                };
+                let (fingerprint, partition) =
+                    (fingerprint(&rows, new.as_ref())?, Some(ctx.task().partition));
+                let leave = from.filter(|_| moves).map(|from| (Some(from), leave));
+                for (foreign_key, instruction) in
+                    leave.into_iter().chain(join.map(|join| (to, join)))
+                {
+                    let message = Subscription {
+                        fingerprint,
+                        instruction,
+                        key: record.key.clone(),
+                        partition,
+                    };
+                    ctx.forward(
+                        Record::new(foreign_key, message, record.timestamp)
+                            .with_headers(record.headers.clone()),
+                    )?;
+                }
+                Ok(())
+            },
+        ));
+        let topic =
+            Repartition::with_topic(format!("{}-subscription-registration-topic", self.name));
+        cx.topology.repartition(
+            topic,
+            sent,
+            Nullable(self.right.0.clone()),
+            SubscriptionSerde(self.left.0.clone()),
+        )
+    }
+
+    fn answer(
+        &self,
+        cx: &mut Lowering<'_>,
+        subscriptions: Node<Record<Option<F>, Subscription<K>>>,
+    ) -> Node<Record<K, Response<W>>> {
+        let (right, name) = (cx.op().inputs[1].op, format!("{}-subscription-store", self.name));
+        let store = StoreBuilder::timestamped_key_value(
+            &name,
+            Bytes,
+            SubscriptionSerde(self.left.0.clone()),
+        );
+        let (store, rows) = (cx.topology.store(store), cx.needed_lookup::<F, W>(right));
+
+        let mut node = cx.processor("-register", subscriptions);
+        rows.attach(&mut node);
+        let (subscribers, keys, foreign_keys) =
+            (node.attach(&store), self.left.0.clone(), self.right.0.clone());
+        let first_answers =
+            node.build(step(move |ctx, record: Record<Option<F>, Subscription<K>>| {
+                let Record { key: foreign_key, value: message, timestamp, headers, .. } = record;
+                let (instruction, mut row) = (message.instruction, None);
+                if let Some(foreign_key) = &foreign_key {
+                    let both = paired(
+                        &encoded(&foreign_keys, foreign_key)?,
+                        &encoded(&keys, &message.key)?,
+                    );
+                    match instruction {
+                        Instruction::Unsubscribe | Instruction::UnsubscribeAndAnswer => {
+                            ctx.store(subscribers).delete(&both)?
+                        }
+                        _ => ctx
+                            .store(subscribers)
+                            .put(&both, &Timestamped { value: message.clone(), timestamp })?,
+                    }
+                    row = rows.get(&mut ctx.stores(), foreign_key, None)?;
+                }
+                let timestamp = row.as_ref().map_or(timestamp, |row| row.timestamp.max(timestamp));
+                let row = match (instruction, row) {
+                    (Instruction::Unsubscribe, _)
+                    | (Instruction::SubscribeAndAnswerIfFound, None) => return Ok(()),
+                    (Instruction::UnsubscribeAndAnswer, _) => None,
+                    (_, row) => row.map(|row| row.value),
+                };
+                let response = Response {
+                    fingerprint: message.fingerprint,
+                    row,
+                    partition: message.partition,
+                };
+                ctx.forward(Record::new(message.key, response, timestamp).with_headers(headers))
+            }));
+
+        let (versioned, updates, foreign_keys) =
+            (cx.tables().is_versioned(right), cx.input(1), self.right.0.clone());
+        let mut node = cx.processor("-notify", updates);
+        node.attach(&store);
+        let later_answers = node.build(step(move |ctx, record: Record<F, Update<W>>| {
+            if versioned && !record.value.latest {
+                ctx.count_drop(DropReason::Superseded);
+                return Ok(());
+            }
+            let prefix = paired(&encoded(&foreign_keys, &record.key)?, &[]);
+            let waiting = ctx
+                .store(subscribers)
+                .prefix(prefix)
+                .map(|row| Ok(row?.1.value))
+                .collect::<Result<Vec<_>>>()?;
+            waiting.into_iter().try_for_each(
+                |Subscription { fingerprint, key, partition, .. }| {
+                    let response =
+                        Response { fingerprint, row: record.value.new.clone(), partition };
+                    ctx.forward(
+                        Record::new(key, response, record.timestamp)
+                            .with_headers(record.headers.clone()),
+                    )
+                },
+            )
+        }));
+
+        let keys = self.left.0.clone();
+        let home = move |record: &Record<K, Response<W>>, partitions| {
+            let by_key = || {
+                partitioner::partition_for_key(
+                    &encoded(&keys, &record.key).unwrap_or_default(),
+                    partitions,
+                )
+            };
+            record.value.partition.unwrap_or_else(by_key)
+        };
+        let topic = Repartition::with_topic(format!("{}-subscription-response-topic", self.name))
+            .partitioner(home);
+        let answers = first_answers.merge(later_answers);
+        cx.topology.repartition(
+            topic,
+            answers,
+            self.left.0.clone(),
+            ResponseSerde(self.right.1.clone()),
+        )
+    }
+
+    fn resolve<R: Data>(
+        &self,
+        cx: &mut Lowering<'_>,
+        responses: Node<Record<K, Response<W>>>,
+        join: Joiner<K, V, W, R>,
+    ) -> Node<Record<K, Update<R>>> {
+        let (rows, serde): (Lookup<K, V>, _) =
+            (cx.needed_lookup(cx.op().inputs[0].op), self.left.1.clone());
+        let mut node = cx.processor("", responses);
+        rows.attach(&mut node);
+        node.build(step(move |ctx, record: Record<K, Response<W>>| {
+            let left = rows.get(&mut ctx.stores(), &record.key, None)?.map(|row| row.value);
+            if fingerprint(&serde, left.as_ref())? != record.value.fingerprint {
+                ctx.count_drop(DropReason::Superseded);
+                return Ok(());
+            }
+            let new =
+                left.map(|left| join(&record.key, &left, record.value.row.as_ref())).transpose()?;
+            ctx.forward(record.with_value(Update::to(new.flatten())))
+        }))
+    }
+}

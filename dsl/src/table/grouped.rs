@@ -1,0 +1,165 @@
+//! A table's rows under new keys, and their aggregates.
+
+use anyhow::Result;
+use millbeck_core::serdes::I64;
+use millbeck_core::{DropReason, Record, Serde};
+
+use super::{Rows, Table, TablePlan, Update};
+use crate::data::{Data, Known, MaybeSerde, encoded};
+use crate::graph::Role;
+use crate::materialized::{Materialized, StoreOptions};
+use crate::step::step;
+use crate::stream::Stream;
+use crate::wire::Changed;
+
+/// A table whose rows are ready to be aggregated under new keys. When a row changes, its old value
+/// is subtracted and its new one added.
+#[must_use]
+pub struct GroupedTable<K, V> {
+    changes: Stream<K, Update<V>>,
+    value: MaybeSerde<V>,
+}
+
+impl<K: Data, V: Data, VS> Table<K, V, VS> {
+    /// Gives each row a new key and value. A row for which either is null belongs to no group.
+    /// Its aggregates always go through a repartition topic, which has the name of their store.
+    pub fn group_by<L: Data, W: Data>(
+        &self,
+        select: impl Fn(&K, V) -> Result<(L, W)> + Send + Sync + 'static,
+        key: impl Serde<Item = L>,
+        value: impl Serde<Item = W>,
+    ) -> GroupedTable<L, W> {
+        self.want_old(true);
+        let (table, key, value) = (self.id(), MaybeSerde::of(key), MaybeSerde::of(value));
+        let (key_serde, value_serde) = (key.known(), value.known());
+        let handle = self.handle.then("group-by", Role::Stateless, move |cx| {
+            let (versioned, input) = (cx.tables().is_versioned(table), cx.input(0));
+            let changes =
+                cx.processor("", input).build(step(move |ctx, record: Record<K, Update<V>>| {
+                    let Record {
+                        key, value: Update { new, old, latest }, timestamp, headers, ..
+                    } = record;
+                    if versioned && !latest {
+                        ctx.count_drop(DropReason::Superseded);
+                        return Ok(());
+                    }
+                    let place = |row: Option<V>| -> Result<Option<(L, W)>> {
+                        let pair = row.map(|row| select(&key, row)).transpose()?;
+                        Ok(pair.filter(|(key, value)| {
+                            !key_serde.is_null(key) && !value_serde.is_null(value)
+                        }))
+                    };
+                    let (new, mut old) = (place(new)?, place(old)?);
+                    let mut send = |key, new, old| {
+                        let change = Record::new(key, Update { new, old, latest }, timestamp);
+                        ctx.forward(change.with_headers(headers.clone()))
+                    };
+                    // Within one group both go together, so that its aggregate changes once.
+                    let stays = match new.as_ref().zip(old.as_ref()) {
+                        Some((new, old)) => {
+                            encoded(&key_serde, &new.0)? == encoded(&key_serde, &old.0)?
+                        }
+                        None => false,
+                    };
+                    if let Some((key, value)) = old.take_if(|_| !stays) {
+                        send(key, None, Some(value))?;
+                    }
+                    new.map_or(Ok(()), |(key, value)| send(key, Some(value), old.map(|old| old.1)))
+                }));
+            cx.output(changes);
+        });
+        GroupedTable {
+            changes: Stream::new(handle, key, MaybeSerde::of(Changed(value.known())), true),
+            value,
+        }
+    }
+}
+
+impl<K: Data, V: Data> GroupedTable<K, V> {
+    /// Names the repartition topic, which all aggregates of these groups then share.
+    pub fn named(self, name: &str) -> Self {
+        Self { changes: self.changes.repartition(name), ..self }
+    }
+
+    /// The number of rows in each group.
+    pub fn count(&self, store: impl Into<Materialized<i64>>) -> Table<K, i64> {
+        let store = store.into().value_serde(I64);
+        self.aggregate(|| 0, |_, _, count| Ok(count + 1), |_, _, count| Ok(count - 1), store)
+    }
+
+    /// Combines each group's values. `add` and `subtract` take the aggregate first.
+    pub fn reduce(
+        &self,
+        add: impl Fn(V, V) -> Result<V> + Send + Sync + 'static,
+        subtract: impl Fn(V, V) -> Result<V> + Send + Sync + 'static,
+        store: impl Into<Materialized<V>>,
+    ) -> Table<K, V> {
+        let add = move |_: &K, value: V, sum: Option<V>| match sum {
+            Some(sum) => add(sum, value),
+            None => Ok(value),
+        };
+        self.fold(
+            add,
+            move |_, value, sum| subtract(sum, value),
+            store.into().options,
+            self.value.clone(),
+        )
+    }
+
+    /// Folds each group's values into an aggregate of any type. One that is null deletes its row.
+    pub fn aggregate<A: Data>(
+        &self,
+        initial: impl Fn() -> A + Send + Sync + 'static,
+        add: impl Fn(&K, &V, A) -> Result<A> + Send + Sync + 'static,
+        subtract: impl Fn(&K, &V, A) -> Result<A> + Send + Sync + 'static,
+        store: Materialized<A, Known>,
+    ) -> Table<K, A> {
+        let add =
+            move |key: &K, value: V, sum: Option<A>| add(key, &value, sum.unwrap_or_else(&initial));
+        self.fold(
+            add,
+            move |key, value, sum| subtract(key, &value, sum),
+            store.options,
+            store.value,
+        )
+    }
+
+    fn fold<A: Data>(
+        &self,
+        add: impl Fn(&K, V, Option<A>) -> Result<A> + Send + Sync + 'static,
+        subtract: impl Fn(&K, V, A) -> Result<A> + Send + Sync + 'static,
+        store: StoreOptions,
+        serde: MaybeSerde<A>,
+    ) -> Table<K, A> {
+        let (changes, serdes) = (&self.changes, (self.changes.key.known(), serde.known()));
+        let changes = if changes.rekeyed { &changes.repartition(&*store.name) } else { changes };
+        let handle = changes.handle.then(&store.name, Role::Stateful, move |cx| {
+            let (input, sums) = (cx.input(0), serdes.1.clone());
+            let Some(options) = cx.tables().store(cx.id()) else { return };
+            Rows::add_writer(
+                cx,
+                input,
+                &options,
+                serdes,
+                move |rows, mut change: Record<K, Update<V>>| {
+                    let (key, before) = (&change.key, rows.get(&change.key)?);
+                    let timestamp = before
+                        .as_ref()
+                        .map_or(change.timestamp, |it| it.timestamp.max(change.timestamp));
+                    let mut sum = before.map(|it| it.value);
+                    if let Some(old) = change.value.old.take() {
+                        sum = sum
+                            .map(|sum| subtract(key, old, sum))
+                            .transpose()?
+                            .filter(|it| !sums.is_null(it));
+                    }
+                    if let Some(new) = change.value.new.take() {
+                        sum = Some(add(key, new, sum)?);
+                    }
+                    rows.put(change.with_value(sum).with_timestamp(timestamp))
+                },
+            );
+        });
+        Table::new(handle, TablePlan::aggregate(store), changes.key.clone(), serde)
+    }
+}

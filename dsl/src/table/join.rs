@@ -1,0 +1,137 @@
+//! Joins of two tables on their keys.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use millbeck_core::{DropReason, Record};
+use millbeck_processor::store::Timestamped;
+use millbeck_processor::topology::Node;
+
+use super::{Derivation, Lookup, Table, TablePlan, Update, finish_table};
+use crate::data::{Data, MaybeSerde, Unknown};
+use crate::graph::Role;
+use crate::lowering::Lowering;
+use crate::step::step;
+
+/// Gives a joined row, or none if a row that it needs is missing.
+type Joiner<K, V, W, R> =
+    Arc<dyn Fn(&K, Option<&V>, Option<&W>) -> Result<Option<R>> + Send + Sync>;
+
+impl<K: Data, V: Data, VS> Table<K, V, VS> {
+    /// A row for each key that both tables have. They must have as many partitions as each other.
+    pub fn join<W: Data, WS, R: Data>(
+        &self,
+        other: &Table<K, W, WS>,
+        join: impl Fn(&K, &V, &W) -> Result<R> + Send + Sync + 'static,
+    ) -> Table<K, R, Unknown> {
+        let join = move |key: &K, left: Option<&V>, right: Option<&W>| {
+            left.zip(right).map(|(left, right)| join(key, left, right)).transpose()
+        };
+        self.join_tables("join", other, [false, false], Arc::new(join))
+    }
+
+    /// A row for each key of this table.
+    pub fn left_join<W: Data, WS, R: Data>(
+        &self,
+        other: &Table<K, W, WS>,
+        join: impl Fn(&K, &V, Option<&W>) -> Result<R> + Send + Sync + 'static,
+    ) -> Table<K, R, Unknown> {
+        let join = move |key: &K, left: Option<&V>, right: Option<&W>| {
+            left.map(|left| join(key, left, right)).transpose()
+        };
+        self.join_tables("left-join", other, [true, false], Arc::new(join))
+    }
+
+    /// A row for each key of either table.
+    pub fn outer_join<W: Data, WS, R: Data>(
+        &self,
+        other: &Table<K, W, WS>,
+        join: impl Fn(&K, Option<&V>, Option<&W>) -> Result<R> + Send + Sync + 'static,
+    ) -> Table<K, R, Unknown> {
+        let join = move |key: &K, left: Option<&V>, right: Option<&W>| {
+            (left.is_some() || right.is_some()).then(|| join(key, left, right)).transpose()
+        };
+        self.join_tables("outer-join", other, [true, true], Arc::new(join))
+    }
+
+    /// `alone` says for each side whether its row gives a result with no partner.
+    fn join_tables<W: Data, WS, R: Data>(
+        &self,
+        name: &str,
+        other: &Table<K, W, WS>,
+        alone: [bool; 2],
+        join: Joiner<K, V, W, R>,
+    ) -> Table<K, R, Unknown> {
+        let ((left, right), key_serde) = ((self.id(), other.id()), self.key.known());
+        _ = (alone[0] && self.want_old(true), alone[1] && other.want_old(true));
+        self.want_rows();
+        other.want_rows();
+        let handle = self.handle.graph.add(
+            name,
+            Role::Stateful,
+            &[&self.handle, &other.handle],
+            move |cx| {
+                let (lefts, rights) =
+                    (cx.needed_lookup::<K, V>(left), cx.needed_lookup::<K, W>(right));
+                let forwards = join.clone();
+                let flipped: Joiner<K, W, V, R> =
+                    Arc::new(move |key, right, left| forwards(key, left, right));
+                let from_left = side(cx, 0, rights.clone(), alone[0], join.clone());
+                let updates = from_left.merge(side(cx, 1, lefts.clone(), alone[1], flipped));
+                let stores = [&lefts.stores[..], &rights.stores].concat();
+                let derived = Lookup::new(stores, None, move |stores, key, _| {
+                    let (left, right) =
+                        (lefts.get(stores, key, None)?, rights.get(stores, key, None)?);
+                    let timestamp = left
+                        .as_ref()
+                        .map(|it| it.timestamp)
+                        .max(right.as_ref().map(|it| it.timestamp));
+                    let value = join(
+                        key,
+                        left.as_ref().map(|it| &it.value),
+                        right.as_ref().map(|it| &it.value),
+                    )?;
+                    Ok(value
+                        .zip(timestamp)
+                        .map(|(value, timestamp)| Timestamped { value, timestamp }))
+                });
+                finish_table(cx, updates, key_serde, Some(derived));
+            },
+        );
+        let joined =
+            self.derive(handle, TablePlan::new(Derivation::Join(left, right)), MaybeSerde::NONE);
+        Table { closes_after: self.closes_after.max(other.closes_after), ..joined }
+    }
+}
+
+/// The node that joins the updates of one input to the `others`' rows.
+fn side<K: Data, V: Data, W: Data, R: Data>(
+    cx: &mut Lowering<'_>,
+    input: usize,
+    others: Lookup<K, W>,
+    alone: bool,
+    join: Joiner<K, V, W, R>,
+) -> Node<Record<K, Update<R>>> {
+    let (versioned, plan) =
+        (cx.tables().is_versioned(cx.op().inputs[input].op), cx.tables().plan(cx.id()));
+    let (wants_old, updates) = (plan.sends_old && plan.store.is_none(), cx.input(input));
+    let mut node = cx.processor(["-this", "-other"][input], updates);
+    others.attach(&mut node);
+    node.build(step(move |ctx, record: Record<K, Update<V>>| {
+        let (key, Update { new, old, latest }) = (&record.key, &record.value);
+        if versioned && !latest {
+            ctx.count_drop(DropReason::Superseded);
+            return Ok(());
+        }
+        let other = others.get(&mut ctx.stores(), key, None)?;
+        if other.is_none() && !(alone && (new.is_some() || old.is_some())) {
+            return Ok(());
+        }
+        let timestamp =
+            other.as_ref().map_or(record.timestamp, |it| it.timestamp.max(record.timestamp));
+        let other = other.as_ref().map(|it| &it.value);
+        let old = if wants_old { join(key, old.as_ref(), other)? } else { None };
+        let update = Update { new: join(key, new.as_ref(), other)?, old, latest: *latest };
+        ctx.forward(record.with_value(update).with_timestamp(timestamp))
+    }))
+}

@@ -1,0 +1,244 @@
+//! Where a table's rows are kept, and how another operator reads them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use millbeck_core::{Record, Timestamp};
+use millbeck_processor::store::{
+    AnyStore, Change, KeyValue, Placement, RowKind, StoreBuilder, StoreKind, Stores, Timestamped,
+    Versions,
+};
+use millbeck_processor::topology::{Node, ProcessorBuilder};
+use millbeck_processor::{Context, Processor};
+
+use super::{Derivation, Update};
+use crate::data::{AnySerde, Data};
+use crate::lowering::Lowering;
+use crate::materialized::StoreOptions;
+use crate::step::step_with_init;
+
+pub(crate) type Row<V> = Option<Timestamped<V>>;
+type Get<K, V> = dyn Fn(&mut Stores<'_>, &K, Option<Timestamp>) -> Result<Row<V>> + Send + Sync;
+
+/// A way to a table's rows, from its own store or from those upstream.
+#[derive(Clone)]
+pub(crate) struct Lookup<K, V> {
+    pub stores: Vec<AnyStore>,
+    /// The history retention, if rows can be had as of a time.
+    pub history: Option<Duration>,
+    get: Arc<Get<K, V>>,
+}
+
+impl<K: Data, V: Data> Lookup<K, V> {
+    pub fn new(
+        stores: Vec<AnyStore>,
+        history: Option<Duration>,
+        get: impl Fn(&mut Stores<'_>, &K, Option<Timestamp>) -> Result<Row<V>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { stores, history, get: Arc::new(get) }
+    }
+
+    pub fn of_nothing() -> Self {
+        Self::new(Vec::new(), None, |_, _, _| Ok(None))
+    }
+
+    pub fn attach<In>(&self, node: &mut ProcessorBuilder<'_, In>) {
+        self.stores.iter().for_each(|store| node.attach_any(store));
+    }
+
+    /// Only a versioned table heeds `as_of`.
+    #[inline]
+    pub fn get(
+        &self,
+        stores: &mut Stores<'_>,
+        key: &K,
+        as_of: Option<Timestamp>,
+    ) -> Result<Row<V>> {
+        (self.get)(stores, key, as_of)
+    }
+}
+
+/// Hands on a timestamped store's changes as a table's updates, each at its value's time.
+pub(crate) fn forward_changes<S, V: Data, P>(
+    ctx: &mut Context<'_, P>,
+    store: S,
+    aggregates: bool,
+) -> Result<()>
+where
+    S: RowKind<Value = Timestamped<V>>,
+    P: Processor<Out = Record<S::RowKey, Update<V>>>,
+{
+    fn update<K, V>(change: Record<K, Change<Timestamped<V>>>) -> Record<K, Update<V>> {
+        let timestamp = change.value.new.as_ref().map_or(change.timestamp, |new| new.timestamp);
+        let value = |row: Row<V>| row.map(|row| row.value);
+        let updated =
+            change.map_value(|it| Update { new: value(it.new), old: value(it.old), latest: true });
+        updated.with_timestamp(timestamp)
+    }
+    if !aggregates {
+        return ctx.on_change(store, |_, ctx, change| ctx.forward(update(change)));
+    }
+    // An aggregate's time never goes back, even when it is deleted.
+    ctx.on_change(store, |_, ctx, change| {
+        let old_time = change.value.old.as_ref().map_or(change.timestamp, |old| old.timestamp);
+        let timestamp = change.timestamp.max(old_time);
+        ctx.forward(update(change.with_timestamp(timestamp)))
+    })
+}
+
+/// The store of an unwindowed table.
+pub(crate) enum Rows<K, V> {
+    Latest(KeyValue<K, Timestamped<V>>),
+    Versioned(Versions<K, V>),
+}
+
+impl<K, V> Clone for Rows<K, V> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<K, V> Copy for Rows<K, V> {}
+
+impl<K: Data, V: Data> Rows<K, V> {
+    /// Registers the store of the table that is being lowered, and adds the node that writes it.
+    /// `write` is given each input record.
+    pub fn add_writer<In: Data>(
+        cx: &mut Lowering<'_>,
+        input: Node<Record<K, In>>,
+        options: &StoreOptions,
+        (key, value): (AnySerde<K>, AnySerde<V>),
+        write: impl Fn(&mut Writer<'_, '_, K, In, V>, Record<K, In>) -> Result<()>
+        + Send
+        + Sync
+        + 'static,
+    ) {
+        let (name, plan) = (&options.name, cx.tables().plan(cx.id()));
+        let (source, aggregates) =
+            (plan.restored_from.clone(), matches!(plan.derivation, Derivation::Aggregate));
+        if options.retention.is_some() {
+            cx.mistakes
+                .push(format!("the store {name:?} has no windows, and so takes no retention"));
+        }
+        fn restored<S: StoreKind>(
+            store: StoreBuilder<S>,
+            source: Option<String>,
+        ) -> StoreBuilder<S> {
+            source.iter().fold(store, |store, topic| store.restored_from(topic))
+        }
+        let (suffix, serde) = (if aggregates { "" } else { "-store" }, value.clone());
+        let (node, rows, store) = if let Some(history) = options.history {
+            let store = options.apply(StoreBuilder::versioned(name, key, value, history));
+            let store = cx.topology.store(restored(store, source));
+            let mut node = cx.processor(suffix, input);
+            let rows = Self::Versioned(node.attach(&store));
+            (node, rows, AnyStore::from(&store))
+        } else {
+            let store =
+                options.apply_with_cache(StoreBuilder::timestamped_key_value(name, key, value));
+            let store = cx.topology.store(restored(store, source));
+            let mut node = cx.processor(suffix, input);
+            let rows = Self::Latest(node.attach(&store));
+            (node, rows, AnyStore::from(&store))
+        };
+        let updates = node.build(step_with_init(
+            move |ctx| match rows {
+                Self::Latest(store) => forward_changes(ctx, store, aggregates),
+                Self::Versioned(_) => Ok(()),
+            },
+            move |ctx, record| write(&mut Writer { ctx, rows, serde: &serde }, record),
+        ));
+        cx.output(updates);
+        cx.offer_lookup(Lookup::new(vec![store], options.history, move |stores, key, as_of| {
+            rows.get(stores, key, as_of)
+        }));
+    }
+
+    #[inline]
+    fn get(self, stores: &mut Stores<'_>, key: &K, as_of: Option<Timestamp>) -> Result<Row<V>> {
+        let version = match (self, as_of) {
+            (Self::Latest(store), _) => return stores.open(store).get(key),
+            (Self::Versioned(store), None) => stores.open(store).get(key)?,
+            (Self::Versioned(store), Some(time)) => stores.open(store).get_as_of(key, time)?,
+        };
+        Ok(version
+            .map(|version| Timestamped { value: version.value, timestamp: version.valid_from }))
+    }
+}
+
+/// What the node that writes a table's store has to work with.
+pub(crate) struct Writer<'a, 'c, K: Data, In: Data, V: Data> {
+    pub ctx: &'a mut crate::step::Ctx<'c, Record<K, In>, Record<K, Update<V>>>,
+    rows: Rows<K, V>,
+    serde: &'a AnySerde<V>,
+}
+
+impl<K: Data, In: Data, V: Data> Writer<'_, '_, K, In, V> {
+    #[inline]
+    pub fn get(&mut self, key: &K) -> Result<Row<V>> {
+        self.rows.get(&mut self.ctx.stores(), key, None)
+    }
+
+    /// Sets or deletes a row, and sees to it that the update goes downstream.
+    #[inline]
+    pub fn put(&mut self, row: Record<K, Option<V>>) -> Result<()> {
+        let Record { key, value, timestamp, headers, .. } = row;
+        let store = match (self.rows, value) {
+            (Rows::Latest(store), Some(value)) => {
+                return self.ctx.store(store).put(&key, &Timestamped { value, timestamp });
+            }
+            (Rows::Latest(store), None) => return self.ctx.store(store).delete(&key),
+            (Rows::Versioned(store), value) => (store, value),
+        };
+        let (old, new) =
+            (self.get(&key)?.map(|old| old.value), store.1.filter(|it| !self.serde.is_null(it)));
+        let placement = match &new {
+            Some(new) => self.ctx.store(store.0).put(&key, timestamp, new)?,
+            None => self.ctx.store(store.0).delete(&key, timestamp)?,
+        };
+        if placement == Placement::Expired {
+            return Ok(());
+        }
+        let update = Update { new, old, latest: placement == Placement::Latest };
+        self.ctx.forward(Record::new(key, update, timestamp).with_headers(headers))
+    }
+}
+
+/// Ends the lowering of a table whose `updates` have been worked out: with its store if it has one,
+/// and otherwise with the way to its rows that is `derived` from upstream.
+pub(crate) fn finish_table<K: Data, V: Data>(
+    cx: &mut Lowering<'_>,
+    updates: Node<Record<K, Update<V>>>,
+    key: AnySerde<K>,
+    derived: Option<Lookup<K, V>>,
+) {
+    let (table, tables) = (cx.id(), cx.tables());
+    let value =
+        tables.plan(table).value_serde.as_ref().and_then(|it| it.downcast_ref::<AnySerde<V>>());
+    let drops_empty = drops_empty(cx);
+    match (tables.store(table), value.cloned()) {
+        (Some(options), Some(value)) => {
+            return Rows::add_writer(cx, updates, &options, (key, value), move |rows, update| {
+                if drops_empty && update.value.new.is_none() && rows.get(&update.key)?.is_none() {
+                    return Ok(());
+                }
+                rows.put(update.map_value(|update| update.new))
+            });
+        }
+        (Some(options), None) => cx.mistakes.push(format!(
+            "the table {:?} needs the store {:?} for what follows it, and so a serde: call `with_value_serde`",
+            cx.op().name,
+            options.name
+        )),
+        (None, _) => derived.into_iter().for_each(|lookup| cx.offer_lookup(lookup)),
+    }
+    cx.output(updates);
+}
+
+/// Whether the filter that is being lowered leaves out an update from no row to no row. Below a
+/// versioned table it must not: such a deletion can still end a version that comes late.
+pub(super) fn drops_empty(cx: &Lowering<'_>) -> bool {
+    let (tables, plan) = (cx.tables(), cx.tables().plan(cx.id()));
+    plan.drops_empty && plan.sends_old && !tables.is_versioned(cx.op().inputs[0].op)
+}

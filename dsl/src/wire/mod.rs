@@ -1,0 +1,44 @@
+//! The DSL's own keys and values in internal topics. Their bytes are Kafka Streams'.
+
+mod changed;
+mod held;
+mod subscription;
+mod unmatched;
+mod windowed;
+
+use anyhow::{Context, Result};
+use bytes::{Buf, BufMut};
+
+pub(crate) use self::changed::Changed;
+pub(crate) use self::held::{Held, HeldSerde};
+pub(crate) use self::subscription::{
+    Instruction, Response, ResponseSerde, Subscription, SubscriptionSerde, fingerprint,
+};
+pub(crate) use self::unmatched::{Side, UnmatchedSerde};
+pub use self::windowed::{SessionWindowed, TimeWindowed};
+
+const NULL_LENGTH: i32 = -1;
+
+/// Appends bytes behind their length.
+fn put_sized(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    out.put_i32(bytes.map_or(NULL_LENGTH, |bytes| bytes.len() as i32));
+    out.put_slice(bytes.unwrap_or_default());
+}
+
+fn take<'a>(rest: &mut &'a [u8], length: i32) -> Result<Option<&'a [u8]>> {
+    let Ok(length) = usize::try_from(length) else { return Ok(None) };
+    rest.split_off(..length).context("it ends too early").map(Some)
+}
+
+fn take_sized<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
+    let length = rest.try_get_i32()?;
+    take(rest, length)
+}
+
+/// Two keys as one, which starts with `paired(first, &[])`.
+pub(crate) fn paired(first: &[u8], second: &[u8]) -> Vec<u8> {
+    let mut both = Vec::with_capacity(4 + first.len() + second.len());
+    put_sized(&mut both, Some(first));
+    both.put_slice(second);
+    both
+}

@@ -1,0 +1,118 @@
+//! The two messages of a foreign-key join.
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::{Buf, BufMut};
+use millbeck_core::Serde;
+
+use crate::data::{AnySerde, Data, encoded};
+
+const SUBSCRIPTION_VERSION: u8 = 1;
+const RESPONSE_VERSION: u8 = 0;
+/// Set in the version's byte.
+const NO_FINGERPRINT: u8 = 0x80;
+const MURMUR_SEED: u32 = 104_729;
+
+/// Of the left row that a message is about, so that an answer to an older one can be told. `None`
+/// if the row is deleted.
+pub(crate) type Fingerprint = Option<[u8; 16]>;
+
+pub(crate) fn fingerprint<V: Data>(serde: &AnySerde<V>, row: Option<&V>) -> Result<Fingerprint> {
+    let Some(row) = row else { return Ok(None) };
+    let hash = murmur3::murmur3_x64_128(&mut &encoded(serde, row)?[..], MURMUR_SEED)?;
+    // Each half is big-endian, and the low one comes first.
+    Ok(Some(hash.rotate_left(64).to_be_bytes()))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Instruction {
+    Unsubscribe = 0,
+    UnsubscribeAndAnswer = 1,
+    SubscribeAndAnswer = 2,
+    SubscribeAndAnswerIfFound = 3,
+}
+
+#[derive(Clone)]
+pub(crate) struct Subscription<K> {
+    pub fingerprint: Fingerprint,
+    pub instruction: Instruction,
+    pub key: K,
+    /// The left row's. Version 0 does not have it.
+    pub partition: Option<u32>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Response<W> {
+    pub fingerprint: Fingerprint,
+    pub row: Option<W>,
+    /// Where it is to go. It is not in the bytes.
+    pub partition: Option<u32>,
+}
+
+fn version_byte(version: u8, fingerprint: Fingerprint) -> u8 {
+    version | if fingerprint.is_none() { NO_FINGERPRINT } else { 0 }
+}
+
+fn take_fingerprint(rest: &mut &[u8], version_byte: u8) -> Result<Fingerprint> {
+    let present = version_byte & NO_FINGERPRINT == 0;
+    Ok(present.then(|| rest.try_get_u128().map(u128::to_be_bytes)).transpose()?)
+}
+
+pub(crate) struct SubscriptionSerde<K>(pub AnySerde<K>);
+
+impl<K: Data> Serde for SubscriptionSerde<K> {
+    type Item = Subscription<K>;
+
+    fn serialize(&self, item: &Subscription<K>, out: &mut Vec<u8>) -> Result<()> {
+        let version = item.partition.map_or(0, |_| SUBSCRIPTION_VERSION);
+        out.extend([version_byte(version, item.fingerprint), item.instruction as u8]);
+        out.extend(item.fingerprint.iter().flatten());
+        out.extend(encoded(&self.0, &item.key)?);
+        item.partition.into_iter().for_each(|partition| out.put_u32(partition));
+        Ok(())
+    }
+
+    fn deserialize(&self, mut rest: &[u8]) -> Result<Subscription<K>> {
+        let first = rest.try_get_u8()?;
+        let instruction = match rest.try_get_u8()? {
+            0 => Instruction::Unsubscribe,
+            1 => Instruction::UnsubscribeAndAnswer,
+            2 => Instruction::SubscribeAndAnswer,
+            3 => Instruction::SubscribeAndAnswerIfFound,
+            other => bail!("a subscription has the unknown instruction {other}"),
+        };
+        let fingerprint = take_fingerprint(&mut rest, first)?;
+        let (key, partition) = match first & !NO_FINGERPRINT {
+            0 => (rest, None),
+            SUBSCRIPTION_VERSION => {
+                let (key, &partition) = rest.split_last_chunk().context("it ends too early")?;
+                (key, Some(u32::from_be_bytes(partition)))
+            }
+            other => bail!("a subscription is in the unknown version {other}"),
+        };
+        Ok(Subscription { fingerprint, instruction, key: self.0.deserialize(key)?, partition })
+    }
+}
+
+/// The format cannot tell a row of no bytes from none.
+pub(crate) struct ResponseSerde<W>(pub AnySerde<W>);
+
+impl<W: Data> Serde for ResponseSerde<W> {
+    type Item = Response<W>;
+
+    fn serialize(&self, item: &Response<W>, out: &mut Vec<u8>) -> Result<()> {
+        out.put_u8(version_byte(RESPONSE_VERSION, item.fingerprint));
+        out.extend(item.fingerprint.iter().flatten());
+        out.extend(
+            item.row.as_ref().map(|row| encoded(&self.0, row)).transpose()?.unwrap_or_default(),
+        );
+        Ok(())
+    }
+
+    fn deserialize(&self, mut rest: &[u8]) -> Result<Response<W>> {
+        let first = rest.try_get_u8()?;
+        ensure!(first & !NO_FINGERPRINT == RESPONSE_VERSION, "a response is in an unknown version");
+        let fingerprint = take_fingerprint(&mut rest, first)?;
+        let row = (!rest.is_empty()).then(|| self.0.deserialize(rest)).transpose()?;
+        Ok(Response { fingerprint, row, partition: None })
+    }
+}

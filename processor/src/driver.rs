@@ -39,6 +39,13 @@ impl TestDriverBuilder {
         self
     }
 
+    /// Leaves an output's timestamp of 0 as it is, as Java's driver does. By default it becomes 1, as
+    /// it would on a broker.
+    pub fn keep_timestamp_zero(mut self) -> Self {
+        self.settings.writes_timestamp_zero = true;
+        self
+    }
+
     /// Commits only on [`TestDriver::commit`] or a processor's request, so that a test can see what
     /// a record cache holds back.
     pub fn manual_commits(self) -> Self {

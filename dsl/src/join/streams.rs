@@ -190,7 +190,8 @@ struct Unmatched<L, R> {
     records: KeyValue<Vec<u8>, Vec<Side<L, R>>>,
     name: String,
     clock: Kept,
-    /// The time of the record whose window must close before they are looked through again.
+    /// The time of the record whose window must close before they are looked through again. As in
+    /// Java it is the last that was looked at, so a result can come a window later than it might.
     next_look: Kept,
     /// None of them is earlier.
     earliest: Millis,
@@ -256,7 +257,7 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
         let (mut from, mut last, mut first_open) =
             (place(at(earliest), false, &[]), None, Millis::MAX);
         // Once a side has one that is open, all its later ones are.
-        let mut open = [!self.kind.keeps(false), false];
+        let mut open = [false; 2];
         loop {
             let Some((found, values)) = ctx.store(records).range(from..).next().transpose()? else {
                 break;
@@ -280,7 +281,7 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
             }
             from = [found, vec![0]].concat();
         }
-        next_look.set(ctx, if first_open == Millis::MAX { last.unwrap_or(0) } else { first_open });
+        next_look.set(ctx, last.unwrap_or(Millis::MAX));
         self.unmatched.iter_mut().for_each(|unmatched| unmatched.earliest = first_open);
         Ok(())
     }

@@ -118,16 +118,17 @@ impl<K: Data, V: Data, F: Data, W: Data> Parts<K, V, F, W> {
                     key.as_ref().map(|key| encoded(&foreign_keys, key)).transpose()
                 };
                 let moves = encode(&from)? != encode(&to)?;
-                let (leave, join) = match (keeps_left, new.is_some()) {
+                let (leave, join) = match keeps_left {
                     _ if old.is_none() && new.is_none() => return Ok(()),
-                    (true, _) => (Instruction::Unsubscribe, Some(Instruction::SubscribeAndAnswer)),
-                    _ if from.is_none() && to.is_none() => {
-                        ctx.count_drop(DropReason::NullKey);
-                        return Ok(());
+                    true => (Instruction::Unsubscribe, Some(Instruction::SubscribeAndAnswer)),
+                    _ if to.is_none() => {
+                        if new.is_some() {
+                            ctx.count_drop(DropReason::NullKey);
+                        }
+                        (Instruction::UnsubscribeAndAnswer, None)
                     }
-                    (false, false) => (Instruction::UnsubscribeAndAnswer, None),
                     // The row may have had a result, which must then be deleted if it finds none.
-                    _ if moves && old.is_some() => {
+                    _ if moves && from.is_some() => {
                         (Instruction::Unsubscribe, Some(Instruction::SubscribeAndAnswer))
                     }
                     _ => (Instruction::Unsubscribe, Some(Instruction::SubscribeAndAnswerIfFound)),

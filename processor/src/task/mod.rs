@@ -35,6 +35,8 @@ pub struct TaskSettings {
     pub max_idle: Option<Duration>,
     /// Whether stores that ask for a record cache get one.
     pub record_cache: bool,
+    /// Whether a sink may write a timestamp of 0, which only the test driver can take.
+    pub writes_timestamp_zero: bool,
     /// The size limit of an output or changelog record.
     pub max_record_bytes: usize,
     /// What to do about bad records.
@@ -48,6 +50,7 @@ impl TaskSettings {
             application_id: application_id.into(),
             max_idle: Some(Duration::ZERO),
             record_cache: true,
+            writes_timestamp_zero: false,
             max_record_bytes: 1 << 20,
             error_policy: ErrorPolicy::default(),
         }

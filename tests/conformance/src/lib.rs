@@ -39,7 +39,7 @@ pub fn record((_, key, value, millis): &Input) -> Record<Text, Text> {
 /// Runs a case on the test driver.
 pub fn replay(case: &Case, settings: Settings) -> Result<Outcome> {
     let Built { topology, sinks, stores } = build(case, "", settings.optimization)?;
-    let driver = TestDriver::builder(&topology).record_cache(settings.cache);
+    let driver = TestDriver::builder(&topology).record_cache(settings.cache).keep_timestamp_zero();
     let mut driver = if settings.one_commit { driver.manual_commits() } else { driver }.build()?;
     let mut outputs = BTreeMap::<String, Vec<Output>>::new();
     for (index, input) in case.inputs.iter().enumerate() {

@@ -3,6 +3,8 @@
 //! `word_count [FILE]` counts a file on the in-memory cluster. `word_count --config FILE` runs on
 //! Kafka, from the topic `lines` to `word-counts`, until it is interrupted.
 
+mod support;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -109,14 +111,7 @@ struct Arguments {
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let config = Config::builder("word-count").guarantee(Guarantee::ExactlyOnce);
-    let level = if arguments.config.is_some() { "info" } else { "warn" };
-    let filter =
-        tracing_subscriber::EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(false)
-        .init();
+    support::log(if arguments.config.is_some() { "info" } else { "warn" });
 
     match (arguments.config, arguments.file) {
         (Some(properties), _) => run_on_kafka(config, &properties).await,
@@ -131,22 +126,7 @@ async fn main() -> Result<()> {
 async fn run_on_kafka(config: ConfigBuilder, properties: &Path) -> Result<()> {
     let application =
         Application::start(topology()?, config.properties_file(properties)?.build()?).await?;
-    Ok(application.run_until(interrupted()).await?)
-}
-
-/// Ctrl-C, or on Unix the SIGTERM that service managers send.
-async fn interrupted() -> std::io::Result<()> {
-    #[cfg(unix)]
-    {
-        use tokio::signal::unix::{SignalKind, signal};
-        let mut terminate = signal(SignalKind::terminate())?;
-        tokio::select! {
-            _ = terminate.recv() => Ok(()),
-            interrupt = tokio::signal::ctrl_c() => interrupt,
-        }
-    }
-    #[cfg(not(unix))]
-    tokio::signal::ctrl_c().await
+    Ok(application.run_until(support::interrupted()).await?)
 }
 
 async fn count_in_memory(config: ConfigBuilder, text: &[u8]) -> Result<()> {

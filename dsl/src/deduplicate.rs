@@ -25,7 +25,7 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         store: impl Into<Materialized<()>>,
     ) -> Self {
         let (options, key_serde) = (store.into().options, self.key.known());
-        let input = self.partitioned(&options.name, true);
+        let input = self.partitioned(&options.name).keeping_null_keys(true);
         input.at(input.handle.then("deduplicate", Role::Stateful, move |cx| {
             let store =
                 StoreBuilder::key_value(&options.name, Bytes, Unit).ttl(Ttl::stream_time(span));

@@ -31,7 +31,7 @@ pub(crate) enum Role {
     /// A repartition that the user asked for, or that has a format of its own.
     Exchange,
     /// A repartition that a change of key has made necessary.
-    Shuffle { keeps_null_keys: bool, key_serde: Option<TypeId> },
+    Shuffle { key_serde: Option<TypeId> },
 }
 
 type Lower = Box<dyn FnOnce(&mut Lowering<'_>)>;
@@ -41,6 +41,8 @@ pub(crate) struct Op {
     pub name: String,
     pub role: Role,
     pub inputs: Vec<Port>,
+    /// Whether an operator downstream has a use for records with a null key.
+    pub keeps_null_keys: bool,
     /// What is wrong for as long as it waits for an input.
     pub lacks: Option<&'static str>,
     /// `Some` if it gives a table.
@@ -54,6 +56,18 @@ pub(crate) struct Graph {
     /// It has the user's own stores from the start, and the nodes only at the end.
     pub topology: TopologyBuilder,
     pub mistakes: Vec<String>,
+}
+
+impl Graph {
+    pub fn keep_null_keys(&mut self, from: usize) {
+        let mut rest = vec![from];
+        while let Some(op) = rest.pop() {
+            if let Some(op) = self.ops.get_mut(op).filter(|op| !op.keeps_null_keys) {
+                op.keeps_null_keys = true;
+                rest.extend(op.inputs.iter().map(|input| input.op));
+            }
+        }
+    }
 }
 
 impl Default for Graph {
@@ -75,6 +89,15 @@ impl Shared {
         self.edit(|graph| graph.mistakes.push(mistake));
     }
 
+    /// The topology cannot see that a name is empty once it has an ending.
+    pub fn require_names(&self, operator: &str, names: &[&str]) {
+        if names.contains(&"") {
+            self.mistake(format!(
+                "{operator} has an empty name: give it one for its stores and topics"
+            ));
+        }
+    }
+
     /// Adds an operator, and gives its first output. What comes from another builder is left out.
     pub fn add(
         &self,
@@ -90,6 +113,7 @@ impl Shared {
                 name: name.into(),
                 role,
                 inputs: own,
+                keeps_null_keys: false,
                 lacks: None,
                 table: None,
                 lower: Some(lower),

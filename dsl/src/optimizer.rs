@@ -84,9 +84,7 @@ fn share(ops: &mut [Op], origin: Port, shuffles: &[usize]) {
         rest.extend(inputs.map(|input| input.op).filter(|&input| moved.insert(input)));
     }
     let elsewhere = |child: usize| !moved.contains(&child) && !shuffles.contains(&child);
-    let wants_null_keys =
-        |op: &usize| matches!(ops[*op].role, Role::Shuffle { keeps_null_keys: true, .. });
-    let keep_null_keys = shuffles.iter().any(wants_null_keys)
+    let keep_null_keys = shuffles.iter().any(|&shuffle| ops[shuffle].keeps_null_keys)
         || moved.iter().any(|&op| children(ops, op).any(elsewhere));
 
     let shared = Port { op: shuffles[0], outlet: 0 };
@@ -103,7 +101,5 @@ fn share(ops: &mut [Op], origin: Port, shuffles: &[usize]) {
         (ops[shuffle].lower, ops[shuffle].inputs) = (None, Vec::new());
     }
     ops[shared.op].inputs = vec![origin];
-    if let Role::Shuffle { keeps_null_keys, .. } = &mut ops[shared.op].role {
-        *keeps_null_keys = keep_null_keys;
-    }
+    ops[shared.op].keeps_null_keys = keep_null_keys;
 }

@@ -56,6 +56,14 @@ impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
         Stream::new(handle, self.key.clone(), MaybeSerde::NONE, self.rekeyed)
     }
 
+    /// If they are `wanted`, has every repartition upstream let null keys through.
+    pub(crate) fn keeping_null_keys(self, wanted: bool) -> Self {
+        if wanted {
+            self.handle.graph.edit(|graph| graph.keep_null_keys(self.handle.port.op));
+        }
+        self
+    }
+
     pub(crate) fn then<Out: Send + 'static>(
         &self,
         name: &str,
@@ -251,17 +259,18 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         });
     }
 
-    /// Sends the stream through an internal topic now. As in Java, null keys are dropped.
+    /// Sends the stream through an internal topic now. As in Java, null keys are dropped, unless a
+    /// left or outer join follows.
     pub fn repartition(&self, repartition: impl Into<Repartition<K, V>>) -> Self {
         self.through(repartition.into(), Role::Exchange)
     }
 
     /// The stream with each key in the task that owns it.
-    pub(crate) fn partitioned(&self, name: &str, keeps_null_keys: bool) -> Self {
+    pub(crate) fn partitioned(&self, name: &str) -> Self {
         if !self.rekeyed {
             return self.clone();
         }
-        self.through(name.into(), Role::Shuffle { keeps_null_keys, key_serde: self.key.type_id() })
+        self.through(name.into(), Role::Shuffle { key_serde: self.key.type_id() })
     }
 
     fn through(&self, repartition: Repartition<K, V>, role: Role) -> Self {
@@ -269,7 +278,7 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         let handle = self.handle.then("repartition", role, |cx| {
             let mut input = cx.input(0);
             let can_be_null = key.null().is_some();
-            if can_be_null && !matches!(cx.role(), Role::Shuffle { keeps_null_keys: true, .. }) {
+            if can_be_null && !cx.op().keeps_null_keys {
                 let key = key.clone();
                 input =
                     cx.processor("-filter", input).build(step(move |ctx, record: Record<K, V>| {
@@ -292,7 +301,8 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
     /// is [materialized](Table::materialize), or if an operator needs one, which is then `<name>-store`.
     pub fn to_table(&self, name: &str) -> Table<K, V> {
         let (key, value) = (self.key.known(), self.value.known());
-        let handle = self.partitioned(name, false).handle.then(name, Role::Stateful, |cx| {
+        self.handle.graph.require_names("`to_table`", &[name]);
+        let handle = self.partitioned(name).handle.then(name, Role::Stateful, |cx| {
             let (input, serde) = (cx.input(0), key.clone());
             let updates = cx.processor("", input).build(step(move |ctx, record: Record<K, V>| {
                 if !key.is_null(&record.key) {

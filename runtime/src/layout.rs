@@ -339,14 +339,16 @@ fn check_copartitioned(
     if topics().map(|topic| topic.partitions).collect::<BTreeSet<_>>().len() <= 1 {
         return Ok(());
     }
-    let stores = sub.stores.iter().zip(&sub.store_sources);
-    let fed = stores.filter(|(store, sources)| {
-        store.copartitioned && topics().any(|topic| sources.contains(&topic.source))
-    });
-    let names: Vec<String> = fed.map(|(store, _)| format!("{:?}", store.name)).collect();
+    let fed = Vec::from_iter((0..sub.stores.len()).filter(|&store| {
+        sub.stores[store].copartitioned
+            && topics().any(|topic| sub.store_sources[store].contains(&topic.source))
+    }));
+    let names = Vec::from_iter(fed.iter().map(|&store| format!("{:?}", sub.stores[store].name)));
+    let users = Vec::from_iter(sub.users_of(&fed).map(|node| format!("{node:?}")));
     let message = format!(
-        "the topics that feed the store {} differ in their partition counts: {}",
+        "the topics that feed the store {}, used by {}, differ in their partition counts: {}",
         names.join(" and "),
+        users.join(" and "),
         list(topics())
     );
     Err(Error::new(ErrorKind::Topic, message)

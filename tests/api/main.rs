@@ -1,5 +1,6 @@
-//! The Processor API, on the test driver.
+//! The Processor API and the DSL, on the test driver.
 
+mod dsl;
 mod errors;
 mod java_stores;
 mod processors;

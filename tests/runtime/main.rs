@@ -16,13 +16,16 @@ mod bad_input;
 mod bed;
 mod brokers;
 mod changelogs;
+mod conformance;
 mod crashes;
+mod dsl;
 #[path = "../support/every_store.rs"]
 mod every_store;
 mod faults;
 mod fencing;
 mod kafka;
 mod kinds;
+mod orders;
 mod prefetch;
 mod process;
 mod processing;

@@ -46,7 +46,7 @@ impl<K: Data, V: Data> Grouped<K, V> {
     ) -> Cogrouped<K, A> {
         let (stream, serde, add) = (self.stream.clone(), self.stream.value.known(), Arc::new(add));
         let first = move |input, name: &str| {
-            let handle = stream.partitioned(name, false).then(
+            let handle = stream.partitioned(name).then(
                 "cogroup",
                 Role::Stateless,
                 move |ctx, record: Record<K, V>| {

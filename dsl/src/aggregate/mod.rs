@@ -138,7 +138,7 @@ impl<K: Data, V: Data, KS, VS: HasSerde> Stream<K, V, KS, VS> {
 impl<K: Data, V: Data> Grouped<K, V> {
     /// Names the repartition topic, if one is needed. All aggregates of these groups then share it.
     pub fn named(self, name: &str) -> Self {
-        Self { stream: self.stream.partitioned(name, false) }
+        Self { stream: self.stream.partitioned(name) }
     }
 
     /// The number of each key's records. Like the two below, it drops and counts null values.
@@ -174,10 +174,8 @@ impl<K: Data, V: Data> Grouped<K, V> {
 fn fold<K: Data, V: Data, A: Data>(stream: &Stream<K, V>, fold: Fold<K, V, A>) -> Table<K, A> {
     let Fold { add, is_null, store, serde, .. } = fold;
     let serdes = (stream.key.known(), serde.known());
-    let handle = stream.partitioned(&store.name, false).handle.then(
-        &store.name,
-        Role::Stateful,
-        move |cx| {
+    let handle =
+        stream.partitioned(&store.name).handle.then(&store.name, Role::Stateful, move |cx| {
             let (input, keys) = (cx.input(0), serdes.0.clone());
             let Some(options) = cx.tables().store(cx.id()) else { return };
             Rows::add_writer(cx, input, &options, serdes, move |rows, record: Record<K, V>| {
@@ -195,7 +193,6 @@ fn fold<K: Data, V: Data, A: Data>(stream: &Stream<K, V>, fold: Fold<K, V, A>) -
                 let sum = add(&record.key, &record.value, before.map(|it| it.value))?;
                 rows.put(record.with_value(Some(sum)).with_timestamp(timestamp))
             });
-        },
-    );
+        });
     Table::new(handle, TablePlan::aggregate(store), stream.key.clone(), serde)
 }

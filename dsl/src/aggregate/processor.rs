@@ -135,19 +135,18 @@ impl<K: Data, V: Data, A: Data> Aggregator<K, V, A> {
             store.remove(key, session.start, session.end)?;
         }
         store.put(key, start, end, &sum)?;
-        // With the least retention, a session is open in the last moment before the store keeps it.
+        // With the least retention, the store no longer takes a session in its last open moment.
+        let retention = self.fold.store.retention.map_or(self.windowing.delay(), span);
         if time(end) == closed_to
+            && retention == self.windowing.delay()
             && matches!(self.emit, Emit::Updates)
-            && store.fetch(key, start, end)?.is_none()
         {
             let sum = Some(sum).filter(|sum| !self.fold.serde.known().is_null(sum));
-            if sum.is_some() {
-                ctx.forward(Record::new(
-                    Windowed { key: key.clone(), start, end },
-                    Update::to(sum),
-                    end,
-                ))?;
-            }
+            ctx.forward(Record::new(
+                Windowed { key: key.clone(), start, end },
+                Update::to(sum),
+                end,
+            ))?;
         }
         Ok(true)
     }

@@ -111,7 +111,7 @@ impl<K: Data, V: Data, W: WindowKind> WindowedStream<K, V, W> {
             }
             Shape::Session { .. } => MaybeSerde::of(SessionWindowed(keys.clone())),
         };
-        let input = stream.partitioned(&store.name, false).handle;
+        let input = stream.partitioned(&store.name).handle;
         let handle = input
             .then(&store.name, Role::Stateful, move |cx| lower(cx, keys, windowing, emit, fold));
         for late in late {

@@ -79,7 +79,8 @@ impl<K: Data, V: Data, KS, VS: HasSerde> Stream<K, V, KS, VS> {
         join: impl Fn(&K, V, Option<W>) -> Result<Option<R>> + Send + Sync + 'static,
     ) -> Stream<K, R, KS, Unknown> {
         let (GlobalTable { store, keys }, values) = (table.clone(), self.value.known());
-        self.with_values(self.handle.then("join-global", Role::Stateless, move |cx| {
+        let input = self.clone().keeping_null_keys(keeps_left);
+        self.with_values(input.handle.then("join-global", Role::Stateless, move |cx| {
             let input = cx.input(0);
             let mut node = cx.processor("", input);
             let rows = node.attach(&store);

@@ -89,13 +89,15 @@ impl<K: Data, L: Data, KS: HasSerde, VS: HasSerde> Stream<K, L, KS, VS> {
         Joined { name, stores, grace }: Joined,
         join: Joiner<K, L, R, J>,
     ) -> Stream<K, J, KS, Unknown> {
+        self.handle.graph.require_names("a join", &[&name, &stores.name]);
         if grace.is_some() {
             self.handle.graph.mistake(format!(
                 "the join {name:?} is of two streams: give its grace to its `JoinWindows`"
             ));
         }
-        let left = self.partitioned(&format!("{name}-left"), kind != Kind::Inner);
-        let right = other.partitioned(&format!("{name}-right"), kind != Kind::Inner);
+        let left = self.partitioned(&format!("{name}-left")).keeping_null_keys(kind != Kind::Inner);
+        let right =
+            other.partitioned(&format!("{name}-right")).keeping_null_keys(kind != Kind::Inner);
         let serdes = (self.key.known(), self.value.known(), other.value.known());
         let role = if kind == Kind::Inner {
             Role::InnerJoin { single_store: false }

@@ -56,9 +56,12 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         keeps_left: bool,
         join: Joiner<K, V, W, R>,
     ) -> Stream<K, R, KS, Unknown> {
+        self.handle.graph.require_names("a join", &[&name, &stores.name]);
         table.want_rows();
-        let (input, serdes) =
-            (self.partitioned(&name, keeps_left), (self.key.known(), self.value.known()));
+        let (input, serdes) = (
+            self.partitioned(&name).keeping_null_keys(keeps_left),
+            (self.key.known(), self.value.known()),
+        );
         // The table is an input only in that it must be lowered first.
         let handle = self.handle.graph.add(&name.clone(), Role::Stateful, &[&input.handle, &table.handle], move |cx| {
             let rows = cx.needed_lookup::<K, W>(cx.op().inputs[1].op);

@@ -64,6 +64,7 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
         join: Joiner<K, V, W, R>,
     ) -> Table<K, R, Unknown> {
         _ = (other.want_old(true), self.want_old(true));
+        self.handle.graph.require_names("a foreign-key join", &[name]);
         other.want_rows();
         self.want_rows();
         let parts = Parts {

@@ -67,6 +67,7 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
         buffer: Buffer,
         window_end: Option<fn(&K) -> Timestamp>,
     ) -> Self {
+        self.handle.graph.require_names("a buffer", &[&buffer.name]);
         self.want_old(true);
         let (parent, key, value) = (self.id(), self.key.known(), self.value.known());
         let handle = self.handle.then(&buffer.name.clone(), Role::Stateful, move |cx| {

@@ -109,6 +109,12 @@ pub(crate) enum StorePlace {
 }
 
 impl SubTopology {
+    /// The names of the nodes that have any of these places in `stores` attached.
+    pub fn users_of(&self, stores: &[usize]) -> impl Iterator<Item = &str> {
+        let uses = |node: &&NodePlan| node.own_stores().any(|store| stores.contains(&store));
+        self.nodes.iter().filter(uses).map(|node| &*node.name)
+    }
+
     pub(crate) fn store_place(&self, store: Id) -> Option<StorePlace> {
         let find = |plans: &[StorePlan]| plans.iter().position(|plan| plan.id == store);
         let own = find(&self.stores).map(StorePlace::Own);

@@ -165,8 +165,8 @@ impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
         let env = &mut *flow.env;
         let mut raw = self.codec.encode(&record, env.buffers.get_mut())?;
         if !env.settings.writes_timestamp_zero {
- raw.escape_timestamp(self.internal);
-}
+            raw.escape_timestamp(self.internal);
+        }
         check_size(raw.wire_size(), &self.topic, env.settings.max_record_bytes)?;
         let route = match failure {
             Some((partitioner, failure)) => custom_route(partitioner, record, failure),

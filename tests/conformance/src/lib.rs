@@ -26,13 +26,21 @@ pub struct Settings {
     pub one_commit: bool,
 }
 
+/// The cases in `cases.jsonl`, or in the file that `CONFORMANCE_CASES` names.
+pub fn committed_cases() -> Result<Vec<Case>> {
+    let committed = concat!(env!("CARGO_MANIFEST_DIR"), "/cases.jsonl");
+    let text =
+        std::fs::read_to_string(std::env::var("CONFORMANCE_CASES").unwrap_or(committed.into()))?;
+    text.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
+}
+
 /// A topic of a case.
-pub fn topic(name: &str) -> Topic<Text, Text> {
+fn topic(name: &str) -> Topic<Text, Text> {
     Topic::new(name, Nullable(Utf8), Nullable(Utf8))
 }
 
 /// The record for one of a case's inputs.
-pub fn record((_, key, value, millis): &Input) -> Record<Text, Text> {
+fn record((_, key, value, millis): &Input) -> Record<Text, Text> {
     Record::new(key.clone(), value.clone(), Timestamp::from_millis(*millis))
 }
 

@@ -20,7 +20,8 @@ pub struct Every {
 
 impl Every {
     /// As soon as the task has a stream time, and then whenever that reaches a multiple of
-    /// `interval`. Stream time stands still while no records come.
+    /// `interval`. Stream time stands still while no records come. If it is scheduled in `init`,
+    /// a restart repeats no tick that was finished.
     pub fn stream_time(interval: Duration) -> Self {
         Self { clock: Clock::Stream, interval, anchor: None }
     }

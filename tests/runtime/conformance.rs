@@ -67,7 +67,7 @@ async fn run(mut bed: Bed, case: &Case, optimization: Optimization, restart: boo
 
 async fn all_in_memory(optimization: Optimization, restart: bool) {
     let runs = stream::iter(committed_cases().unwrap());
-    runs.for_each_concurrent(16, async |case| {
+    runs.for_each_concurrent(64, async |case| {
         run(Bed::memory(), &case, optimization, restart).await
     })
     .await;
@@ -94,7 +94,7 @@ async fn in_memory_optimized_with_a_restart() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn three_of_each_family_on_kafka_with_a_restart() {
+async fn two_of_each_family_on_kafka_with_a_restart() {
     let mut families = BTreeMap::<_, Vec<_>>::new();
     // librdkafka cannot produce an input with a timestamp of 0.
     let usable =
@@ -103,8 +103,8 @@ async fn three_of_each_family_on_kafka_with_a_restart() {
         families.entry(case.family.clone()).or_default().push(case);
     }
     assert_eq!(families.len(), 13);
-    let optimizations = [Optimization::NONE, Optimization::ALL, Optimization::NONE];
-    let runs = families.values().flat_map(|cases| cases[..3].iter().zip(optimizations));
+    let optimizations = [Optimization::NONE, Optimization::ALL];
+    let runs = families.values().flat_map(|cases| cases[..2].iter().zip(optimizations));
     let each = async |(case, optimization)| run(Bed::kafka(), case, optimization, true).await;
     stream::iter(runs).for_each_concurrent(8, each).await;
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use millbeck::serdes::Utf8;
-use millbeck::{OffsetReset, Source, Topology};
+use millbeck::{OffsetReset, Record, Source, Topology};
 
 use crate::bed::*;
 use crate::topologies::*;
@@ -10,6 +10,7 @@ on_both_clusters!(
     the_lowest_timestamp_goes_first_across_partitions,
     a_task_waits_for_an_idle_partition_as_long_as_it_is_told,
     partition_time_survives_a_restart,
+    a_restart_repeats_only_a_tick_that_was_not_finished,
     offset_reset_is_per_source,
 );
 
@@ -70,6 +71,41 @@ async fn partition_time_survives_a_restart(mut bed: Bed) {
         bed.lose_state();
     }
     assert_eq!(bed.values(&output).await, ["9000", "9000", "9000", "9500"]);
+}
+
+async fn a_restart_repeats_only_a_tick_that_was_not_finished(bed: Bed) {
+    let (input, output) = bed.in_and_out(1).await;
+    let ticking = |finishes: bool| {
+        let processor = run_with_init(
+            (finishes, false),
+            |_, ctx| {
+                let every = millbeck::Every::stream_time(Duration::from_millis(10));
+                ctx.schedule(every, |this: &mut Run<(bool, bool), Text, Text>, ctx, now| {
+                    let (finishes, again) = this.state;
+                    if !again {
+                        ctx.forward(Record::new("tick".into(), now.to_string(), now))?;
+                    }
+                    this.state.1 = !finishes;
+                    if finishes { Ok(()) } else { ctx.call_again() }
+                })
+                .map(drop)
+            },
+            |_, _, _| Ok(()),
+        );
+        through(&input, &output, processor)
+    };
+    for time in [12, 15] {
+        bed.produce(&input, [raw("k", "", time)]).await;
+        finish(bed.start(&ticking(true)).await).await;
+    }
+    bed.produce(&input, [raw("k", "", 21)]).await;
+    let endless = bed.start(&ticking(false)).await;
+    until(async || bed.values(&output).await.len() == 2).await;
+    endless.close().await.unwrap();
+    let resumed = bed.start(&ticking(true)).await;
+    until(async || bed.values(&output).await.len() == 3).await;
+    finish(resumed).await;
+    assert_eq!(bed.values(&output).await, ["12", "21", "21"]);
 }
 
 async fn offset_reset_is_per_source(bed: Bed) {

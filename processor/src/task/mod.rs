@@ -103,6 +103,8 @@ pub struct Task {
     env: Env,
     /// When the wait for an idle input ends.
     idle_deadline: Option<Timestamp>,
+    /// The stream time up to which every tick has been dealt with, if `init` scheduled any.
+    ticked: Option<Memo>,
 }
 
 impl Task {
@@ -133,7 +135,14 @@ impl Task {
             storage_fault: Default::default(),
             failure: None,
         };
-        Self { graph, steps: Vec::new(), inputs: Vec::new(), env, idle_deadline: None }
+        Self {
+            graph,
+            steps: Vec::new(),
+            inputs: Vec::new(),
+            env,
+            idle_deadline: None,
+            ticked: None,
+        }
     }
 
     /// The task's id.
@@ -174,8 +183,30 @@ impl Task {
                 let (step, mut flow) = task.enter(node);
                 step.init(&mut flow)?;
             }
+            task.resume_ticks();
             task.deliver_changes(false)
         })
+    }
+
+    /// Skips the stream-time ticks that an earlier run has dealt with. If no memo is left for that,
+    /// the last tick comes again, as it does in Java.
+    fn resume_ticks(&mut self) {
+        let Env { timetable, memos, .. } = &mut self.env;
+        self.ticked =
+            timetable.next_due(Clock::Stream).and_then(|_| memos.claim("millbeck.ticked").ok());
+        if let Some(ticked) = self.ticked.and_then(|memo| memos.get(memo)) {
+            timetable.take_due(Clock::Stream, Timestamp::from_millis(ticked));
+        }
+    }
+
+    fn note_ticks(&mut self) {
+        let Env { timetable, memos, stream_time, .. } = &mut self.env;
+        if let (Some(memo), Some(now)) = (self.ticked, *stream_time)
+            && !timetable.has_repeats()
+            && timetable.next_due(Clock::Stream).is_none_or(|due| due > now)
+        {
+            memos.set(memo, now.as_millis());
+        }
     }
 
     #[inline]
@@ -383,6 +414,7 @@ impl Task {
     pub fn seal(&mut self) -> Result<Epoch, Failure> {
         self.run(|task| task.deliver_changes(true))?;
         self.env.commit_requested = false;
+        self.note_ticks();
         let mut changelogs = Vec::new();
         for store in &mut self.env.state.stores {
             let logged = store.seal();

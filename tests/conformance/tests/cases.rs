@@ -39,11 +39,13 @@ fn traces_of_updates(case: &Case) -> BTreeSet<&str> {
         let inputs = step["in"].as_array().into_iter().flatten();
         let inputs = BTreeSet::from_iter(inputs.filter_map(|id| id.as_str()?.split('.').next()));
         let lists = matches!(op, "reduce" | "aggregate") && step["value"].is_string();
-        let as_events = op != "to" && !inputs.is_disjoint(&updates);
+        let as_events = !matches!(op, "to" | "toStream") && !inputs.is_disjoint(&updates);
         if lists || as_events || step["limit"].is_number() || !inputs.is_disjoint(&traces) {
             traces.extend(["id", "topic", "store"].iter().filter_map(|field| step[field].as_str()));
         }
-        updates.extend((op == "toStream").then_some(id));
+        updates.extend(
+            (op == "toStream" || (op == "count" && step["value"].is_string())).then_some(id),
+        );
     }
     traces
 }
@@ -55,7 +57,9 @@ fn final_rows(case: &Case, outcome: &Outcome) -> impl PartialEq + std::fmt::Debu
     for (topic, outputs) in outcome.outputs.iter().filter(|it| !traces.contains(&**it.0)) {
         rows.extend(outputs.iter().map(|it| ((topic.clone(), it.0.clone()), it.1.clone())));
     }
-    rows.retain(|_, value| value.is_some());
+    // A group whose only row came and went has a count of 0, or none if the cache hid that row.
+    rows.retain(|_, value| value.as_ref().is_some_and(|value| value != "0"));
+    stores.values_mut().for_each(|rows| rows.retain(|row| row.1 != "0"));
     stores.retain(|store, _| !traces.contains(&**store));
     (rows, stores)
 }

@@ -62,7 +62,9 @@ impl StreamsBuilder {
                 "a table must read exactly one topic: merge streams, and use `to_table`".into(),
             );
         }
-        let (name, serdes) = (topic.clone().unwrap_or_default(), (key.known(), value.known()));
+        // A restore from the topic would bring back what the limit has dropped.
+        let source_topic = topic.clone().filter(|_| !source.has_max_ahead());
+        let (name, serdes) = (topic.unwrap_or_default(), (key.known(), value.known()));
         let handle = self.graph.add(&format!("{name}-table"), Role::Stateful, &[], move |cx| {
             let records =
                 cx.topology.source(source, Nullable(serdes.0.clone()), Nullable(serdes.1));
@@ -76,7 +78,7 @@ impl StreamsBuilder {
                 }));
             finish_table(cx, updates, serdes.0, None);
         });
-        let plan = TablePlan { source_topic: topic, ..TablePlan::origin(format!("{name}-store")) };
+        let plan = TablePlan { source_topic, ..TablePlan::origin(format!("{name}-store")) };
         Table::new(handle, plan, key, value)
     }
 

@@ -27,8 +27,9 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         let (options, key_serde) = (store.into().options, self.key.known());
         let input = self.partitioned(&options.name).keeping_null_keys(true);
         input.at(input.handle.then("deduplicate", Role::Stateful, move |cx| {
-            let store =
-                StoreBuilder::key_value(&options.name, Bytes, Unit).ttl(Ttl::stream_time(span));
+            let store = StoreBuilder::key_value(&options.name, Bytes, Unit)
+                .ttl(Ttl::stream_time(span))
+                .logged_last();
             let (store, input) = (cx.topology.store(options.apply(store)), cx.input(0));
             let mut node = cx.processor("", input);
             let seen = node.attach(&store);

@@ -31,7 +31,7 @@ pub(crate) enum Role {
     /// A repartition that the user asked for, or that has a format of its own.
     Exchange,
     /// A repartition that a change of key has made necessary.
-    Shuffle { key_serde: Option<TypeId> },
+    Shuffle { serdes: [Option<TypeId>; 2] },
 }
 
 type Lower = Box<dyn FnOnce(&mut Lowering<'_>)>;

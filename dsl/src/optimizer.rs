@@ -38,8 +38,8 @@ fn single_store_self_joins(ops: &mut [Op]) {
 fn merge_repartitions(ops: &mut [Op]) {
     let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
     for (index, op) in ops.iter().enumerate() {
-        if let Role::Shuffle { key_serde, .. } = op.role {
-            groups.entry((origin(ops, op.inputs[0]), key_serde)).or_default().push(index);
+        if let Role::Shuffle { serdes } = op.role {
+            groups.entry((origin(ops, op.inputs[0]), serdes)).or_default().push(index);
         }
     }
     let mut done = BTreeSet::new();
@@ -57,12 +57,13 @@ fn children(ops: &[Op], parent: usize) -> impl Iterator<Item = usize> {
     (0..ops.len()).filter(move |&child| takes(&ops[child]))
 }
 
-/// Whether nothing downstream can tell in which task this operator runs.
+/// Whether all that this operator gives is shuffled anyway. On any other way, records with different
+/// keys could overtake each other in the shared topic.
 fn can_move(ops: &[Op], op: usize) -> bool {
     match ops[op].role {
-        Role::Shuffle { .. } | Role::Exchange => true,
-        Role::Stateful | Role::InnerJoin { .. } => false,
-        _ => children(ops, op).all(|child| can_move(ops, child)),
+        Role::Shuffle { .. } => true,
+        Role::Passes | Role::Merges => children(ops, op).all(|child| can_move(ops, child)),
+        _ => false,
     }
 }
 

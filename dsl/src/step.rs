@@ -74,3 +74,25 @@ impl Kept {
         now
     }
 }
+
+/// Lets an operator finish with the other rows or records that it has in hand after the user's code
+/// has failed on one, since an error policy that skips would otherwise lose those too.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct FirstError(Option<anyhow::Error>);
+
+impl FirstError {
+    /// A failure gives no row.
+    #[inline]
+    pub fn note<T>(&mut self, result: Result<Option<T>>) -> Option<T> {
+        result.unwrap_or_else(|error| {
+            self.0.get_or_insert(error);
+            None
+        })
+    }
+
+    #[inline]
+    pub fn report(self) -> Result<()> {
+        self.0.map_or(Ok(()), Err)
+    }
+}

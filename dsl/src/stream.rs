@@ -270,7 +270,10 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         if !self.rekeyed {
             return self.clone();
         }
-        self.through(name.into(), Role::Shuffle { key_serde: self.key.type_id() })
+        self.through(
+            name.into(),
+            Role::Shuffle { serdes: [self.key.type_id(), self.value.type_id()] },
+        )
     }
 
     fn through(&self, repartition: Repartition<K, V>, role: Role) -> Self {

@@ -190,6 +190,11 @@ impl<'a, P: Processor> Context<'a, P> {
         self.flow.env.stream_time
     }
 
+    /// Whether the task had processed all that it knew the broker to have, when the clock was last read.
+    pub fn is_caught_up(&self) -> bool {
+        self.flow.env.caught_up
+    }
+
     /// The wall-clock time. It is read about once a millisecond, and stands still during a call.
     pub fn wall_clock(&self) -> Timestamp {
         self.flow.env.now

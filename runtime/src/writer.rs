@@ -225,11 +225,12 @@ impl Writer {
         if contributors.is_empty() {
             return Ok(());
         }
-        let (early, late) = changelogs
-            .into_iter()
-            .map(|(at, Logged { early, late })| ((at.clone(), early), (at, late)))
-            .unzip();
-        let ends = Arc::new(self.log(early, late).await?);
+        let (last, first): (Vec<_>, _) = changelogs.into_iter().partition(|it| it.1.after_others);
+        let mut ends = self.log(first).await?;
+        if !last.is_empty() {
+            ends.extend(self.log(last).await?);
+        }
+        let ends = Arc::new(ends);
         self.producer.commit(offsets, &self.member_id).await?;
         self.instance.count(|stats| stats.commits += 1);
         contributors
@@ -244,9 +245,12 @@ impl Writer {
     /// crash could delete from a store a result that was never sent.
     async fn log(
         &mut self,
-        early: Changelogs,
-        late: Changelogs,
+        changelogs: Vec<(TopicPartition, Logged)>,
     ) -> Result<HashMap<TopicPartition, i64>> {
+        let (early, late): (Changelogs, Changelogs) = changelogs
+            .into_iter()
+            .map(|(at, Logged { early, late, .. })| ((at.clone(), early), (at, late)))
+            .unzip();
         let in_order = self.instance.config.guarantee == Guarantee::AtLeastOnce;
         let mut ends = HashMap::new();
         if in_order && !early.is_empty() {

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use millbeck::dsl::{JoinWindows, SessionWindows, Stream, StreamsBuilder, TimeWindows};
-use millbeck::serdes::Utf8;
+use millbeck::serdes::{Json, Utf8};
 use millbeck::{DropReason, Optimization, Record, Repartition, Result, Topology};
 
-use crate::bed::{Bed, finish, raw, utf8};
+use crate::bed::{Bed, eventually, finish, raw, utf8};
 use crate::topologies::{assert_mentions, at};
 
 on_both_clusters!(
     a_rekeyed_stream_meets_every_row_of_a_table,
     a_foreign_key_join_spans_unequal_partition_counts,
+    a_foreign_key_join_keeps_no_result_whose_deletion_was_overtaken,
+    a_backlog_is_not_idle_time,
     inputs_that_are_not_copartitioned_are_refused,
     final_results_come_once_and_whole_across_a_restart,
     a_source_table_is_restored_only_up_to_its_committed_offset,
@@ -41,9 +43,10 @@ async fn a_rekeyed_stream_meets_every_row_of_a_table(bed: Bed) {
     bed.produce(&rows, (0..1000).map(|n| raw(&format!("k{n}"), n.to_string(), 10))).await;
     bed.produce(&input, (0..1000).map(|n| raw(&n.to_string(), format!("k{n}"), 20))).await;
     let topology = built(&bed, |builder, input| {
-        let moved = input.select_key(|_, value| Ok(value.clone())).with_key_serde(Utf8);
+        // Another encoding than the table's, whose partitions it must reach all the same.
+        let moved = input.select_key(|_, value| Ok(value.clone())).with_key_serde(Json::new());
         let joined = moved.join_table(&builder.table(&*rows, Utf8, Utf8), "j", |_, _, row| Ok(row));
-        joined.with_value_serde(Utf8).to(&*output);
+        joined.with_key_serde(Utf8).with_value_serde(Utf8).to(&*output);
     });
     finish(bed.start(&topology).await).await;
     assert_eq!(
@@ -76,6 +79,55 @@ async fn a_foreign_key_join_spans_unequal_partition_counts(mut bed: Bed) {
         assert_eq!(final_rows(&bed, &output).await, expected(age));
         bed.lose_state();
     }
+}
+
+async fn a_foreign_key_join_keeps_no_result_whose_deletion_was_overtaken(bed: Bed) {
+    let ((input, output), right) = tokio::join!(bed.in_and_out(1), bed.topic("right", 1));
+    let topology = built(&bed, |builder, input| {
+        let prefix = |_: &String, row: &String| Ok(row.split_once('.').map(|it| it.0.to_owned()));
+        let right = builder.table(&*right, Utf8, Utf8);
+        let joined =
+            input
+                .to_table("left")
+                .join_on_foreign_key(&right, "j", prefix, |_, row, _| Ok(row.clone()));
+        joined.with_value_serde(Utf8).to_stream().to(&*output);
+    });
+    bed.produce(&right, [raw("a", "there", 1)]).await;
+    let before = [("k", "a.1"), ("l", "a.1"), ("m", "a.1")];
+    let after = [
+        ("k", "b.2"),
+        ("k", "b.3"),
+        ("l", "none"),
+        ("l", "still none"),
+        ("m", "b.2"),
+        ("m", "a.3"),
+    ];
+    for (rows, expected) in [(&before[..], &before[..]), (&after, &[("m", "a.3")])] {
+        bed.produce(&input, rows.iter().map(|(key, row)| raw(key, row, 2))).await;
+        finish(bed.start(&topology).await).await;
+        let expected = expected.iter().map(|&(key, row)| (key.into(), row.into()));
+        assert_eq!(final_rows(&bed, &output).await, expected.collect());
+    }
+}
+
+async fn a_backlog_is_not_idle_time(bed: Bed) {
+    let (input, output) = bed.in_and_out(1).await;
+    let topology = built(&bed, |_, input| {
+        // The work that lets the wall clock run on between two records.
+        let work = Duration::from_millis(20);
+        let slow = input.filter(move |key, _| {
+            std::thread::sleep(work);
+            Ok(key == "k")
+        });
+        let windows = slow.group_by_key().windowed_by(TimeWindows::tumbling(work));
+        windows.emit_on_close_or_idle(work).reduce(concat, "sums").updates().to(&*output);
+    });
+    let others = (0..10).map(|_| raw("other", "", 1));
+    bed.produce(&input, [raw("k", "a", 1)].into_iter().chain(others).chain([raw("k", "b", 2)]))
+        .await;
+    let application = bed.start(&topology).await;
+    assert_eq!(eventually(async || bed.values(&output).await.pop()).await, "ab");
+    finish(application).await;
 }
 
 async fn inputs_that_are_not_copartitioned_are_refused(bed: Bed) {

@@ -114,40 +114,40 @@ impl<K: Data, V: Data, A: Data> Aggregator<K, V, A> {
         closed_to: Millis,
     ) -> Result<bool> {
         let (key, moment) = (&record.key, record.timestamp);
-        let near = ctx
+        let mut near = ctx
             .store(sessions)
             .find(key, at(time(moment) - gap), at(time(moment) + gap))
             .collect::<Result<Vec<_>>>()?;
+        if let Emit::OnClose { idle: Some(_) } = self.emit {
+            // The wall clock closes sessions without moving the store's time, which would hide them.
+            near.retain(|(session, _)| time(session.end) >= closed_to);
+        }
         let start = near.iter().map(|(session, _)| session.start).fold(moment, Timestamp::min);
         let end = near.iter().map(|(session, _)| session.end).fold(moment, Timestamp::max);
         if time(end) < closed_to {
             ctx.count_drop(DropReason::Late);
             return Ok(false);
         }
-        // Nothing is written until the user's code has succeeded.
-        let (merged, sums): (Vec<_>, Vec<_>) = near.into_iter().unzip();
-        let sum = sums
-            .into_iter()
-            .try_fold(None, |sum, other| (self.fold.merge)(key, sum, other).map(Some))?;
+        // At least once, a crash can leave a session beside the one that it was merged into.
+        let is_absorbed = |it: &Windowed<K>| {
+            let within = |other: &Windowed<K>| other.start <= it.start && it.end <= other.end;
+            near.iter().filter(|(other, _)| within(other)).count() > 1
+        };
+        let mut sums = near.iter().filter(|(session, _)| !is_absorbed(session));
+        let sum = sums.try_fold(None, |sum, (_, other)| {
+            (self.fold.merge)(key, sum, other.clone()).map(Some)
+        })?;
         let sum = (self.fold.add)(key, &record.value, sum)?;
+
         let mut store = ctx.store(sessions);
-        for session in merged.iter().filter(|_| start != end) {
+        for (session, _) in near.iter().filter(|_| start != end) {
             store.remove(key, session.start, session.end)?;
         }
-        store.put(key, start, end, &sum)?;
-        // With the least retention, the store no longer takes a session in its last open moment.
-        let retention = self.fold.store.retention.map_or(self.windowing.delay(), span);
-        if time(end) == closed_to
-            && retention == self.windowing.delay()
-            && matches!(self.emit, Emit::Updates)
-        {
-            let sum = Some(sum).filter(|sum| !self.fold.serde.known().is_null(sum));
-            ctx.forward(Record::new(
-                Windowed { key: key.clone(), start, end },
-                Update::to(sum),
-                end,
-            ))?;
-        }
+        // Java's results have the removals first, so a refused put has to undo them.
+        store.put(key, start, end, &sum).or_else(|refusal| {
+            near.iter().try_for_each(|(old, sum)| store.put(key, old.start, old.end, sum))?;
+            Err(refusal)
+        })?;
         Ok(true)
     }
 
@@ -197,6 +197,10 @@ impl<K: Data, V: Data, A: Data> Aggregator<K, V, A> {
         else {
             return Ok(());
         };
+        if !ctx.is_caught_up() {
+            self.last_heard = (now, self.clocks[0].get(ctx));
+            return Ok(());
+        }
         if now.since(heard) < idle {
             return Ok(());
         }

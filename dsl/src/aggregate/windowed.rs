@@ -52,8 +52,9 @@ impl<K: Data, V: Data, W: WindowKind> WindowedStream<K, V, W> {
     }
 
     /// As [`emit_on_close`](Self::emit_on_close); and once no record has come for `idle`, the operator's
-    /// time goes on with the wall clock, so that the last windows close too. Records that are only
-    /// held up for that long, by a broker that is down for example, can then be late.
+    /// time goes on with the wall clock, so that the last windows close too. Time in which the task
+    /// is known to have a backlog does not count. Records that are held up out of its sight, by a broker
+    /// that is down or by a record cache upstream, can then be late.
     pub fn emit_on_close_or_idle(self, idle: Duration) -> Self {
         Self { emit: Emit::OnClose { idle: Some(idle) }, ..self }
     }

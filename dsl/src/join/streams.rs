@@ -13,7 +13,7 @@ use crate::data::{AnySerde, Data, HasSerde, Millis, Unknown, at, duration, encod
 use crate::graph::Role;
 use crate::lowering::Lowering;
 use crate::materialized::StoreOptions;
-use crate::step::{Kept, step};
+use crate::step::{FirstError, Kept, step};
 use crate::stream::Stream;
 use crate::wire::{Side, UnmatchedSerde};
 
@@ -178,7 +178,7 @@ fn lower<K: Data, L: Data, R: Data, J: Data>(
         name: unmatched_name,
         clock: Kept::default(),
         next_look: Kept::default(),
-        earliest: 0,
+        earliest: [0; 2],
     });
     let stores = (node.attach(&left_store), node.attach(&right_store));
     let processor = StreamJoin { kind, windows, serdes, join, stores, single_store, unmatched };
@@ -195,12 +195,18 @@ struct Unmatched<L, R> {
     /// The time of the record whose window must close before they are looked through again. As in
     /// Java it is the last that was looked at, so a result can come a window later than it might.
     next_look: Kept,
-    /// None of them is earlier.
-    earliest: Millis,
+    /// None of the right ones, and none of the left ones, is earlier.
+    earliest: [Millis; 2],
 }
 
 fn place(moment: Timestamp, left: bool, key: &[u8]) -> Vec<u8> {
     [&moment.as_millis().to_be_bytes()[..], &[left.into()], key].concat()
+}
+
+fn parts(place: &[u8]) -> Result<(Timestamp, bool, &[u8])> {
+    let (&[moment @ .., side], key) =
+        place.split_first_chunk::<9>().context("an unmatched record has no time")?;
+    Ok((Timestamp::from_millis(i64::from_be_bytes(moment)), side == 1, key))
 }
 
 #[derive(Clone)]
@@ -227,15 +233,15 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
         ctx: &mut Context<'_, Self>,
         key: &K,
         sides: [Option<&Side<L, R>>; 2],
-        timestamp: Timestamp,
-        headers: &Headers,
+        (timestamp, headers): (Timestamp, &Headers),
+        error: &mut FirstError,
     ) -> Result<()> {
         let (mut left, mut right) = (None, None);
         sides.into_iter().flatten().for_each(|side| match side {
             Side::Left(value) => left = Some(value),
             Side::Right(value) => right = Some(value),
         });
-        let Some(joined) = (self.join)(key, left, right)? else { return Ok(()) };
+        let Some(joined) = error.note((self.join)(key, left, right)) else { return Ok(()) };
         ctx.forward(Record::new(key.clone(), joined, timestamp).with_headers(headers.clone()))
     }
 
@@ -246,6 +252,7 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
         from_left: bool,
         now: Millis,
         headers: &Headers,
+        error: &mut FirstError,
     ) -> Result<()> {
         let is_open = |this: &Self, moment: Millis, left| {
             moment + this.reach(left).1 + this.windows.grace >= now
@@ -256,35 +263,37 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
         if next_look.get(ctx).is_some_and(|moment| is_open(self, moment, from_left)) {
             return Ok(());
         }
-        let (mut from, mut last, mut first_open) =
-            (place(at(earliest), false, &[]), None, Millis::MAX);
+        let start = |moment: Millis| place(at(moment), false, &[]);
+        let (mut from, mut last) = (start(earliest[0].min(earliest[1])), None);
         // Once a side has one that is open, all its later ones are.
-        let mut open = [false; 2];
+        let mut first_open = [None; 2];
         loop {
             let Some((found, values)) = ctx.store(records).range(from..).next().transpose()? else {
+                let latest = ctx.store(records).iter().next_back().transpose()?;
+                last = last
+                    .max(latest.map(|(found, _)| parts(&found).map(|it| time(it.0))).transpose()?);
                 break;
             };
-            let (&moment, rest) =
-                found.split_first_chunk().context("an unmatched record has no time")?;
-            let (moment, left) =
-                (Timestamp::from_millis(i64::from_be_bytes(moment)), rest.first() == Some(&1));
+            let (moment, left, key) = parts(&found)?;
             last = Some(time(moment));
-            if open == [true; 2] {
+            if first_open.iter().all(Option::is_some) {
                 break;
             }
+            from = [&found[..], &[0]].concat();
             if is_open(self, time(moment), left) {
-                (open[usize::from(left)], first_open) = (true, first_open.min(time(moment)));
+                first_open[usize::from(left)].get_or_insert(time(moment));
+                from = from.max(start(earliest[usize::from(!left)]));
             } else {
                 ctx.store(records).delete(&found)?;
-                let key = self.serdes.0.deserialize(rest.get(1..).unwrap_or_default())?;
+                let key = self.serdes.0.deserialize(key)?;
                 values.iter().try_for_each(|value| {
-                    self.emit(ctx, &key, [Some(value), None], moment, headers)
+                    self.emit(ctx, &key, [Some(value), None], (moment, headers), error)
                 })?;
             }
-            from = [found, vec![0]].concat();
         }
         next_look.set(ctx, last.unwrap_or(Millis::MAX));
-        self.unmatched.iter_mut().for_each(|unmatched| unmatched.earliest = first_open);
+        let earliest = first_open.map(|moment| moment.unwrap_or(Millis::MAX));
+        self.unmatched.iter_mut().for_each(|unmatched| unmatched.earliest = earliest);
         Ok(())
     }
 
@@ -323,7 +332,7 @@ impl<K: Data, L: Data, R: Data, J: Data> Processor for StreamJoin<K, L, R, J> {
 
     fn process(&mut self, ctx: &mut Context<'_, Self>, record: Self::In) -> Result<()> {
         let Record { key, value, timestamp, headers, .. } = &record;
-        let (left, moment) = (value.is_left(), time(*timestamp));
+        let (left, moment, mut error) = (value.is_left(), time(*timestamp), FirstError::default());
         let now = self.unmatched.as_ref().map_or(moment, |it| it.clock.advance(ctx, *timestamp));
         let null_value = match value {
             Side::Left(value) => self.serdes.1.is_null(value),
@@ -331,16 +340,17 @@ impl<K: Data, L: Data, R: Data, J: Data> Processor for StreamJoin<K, L, R, J> {
         };
         if null_value || self.serdes.0.is_null(key) {
             if !null_value && self.kind.keeps(left) {
-                return self.emit(ctx, key, [Some(value), None], *timestamp, headers);
+                return self
+                    .emit(ctx, key, [Some(value), None], (*timestamp, headers), &mut error)
+                    .and(error.report());
             }
             ctx.count_drop(if null_value { DropReason::NullValue } else { DropReason::NullKey });
             return Ok(());
         }
         if moment == now {
-            self.emit_closed(ctx, left, now, headers)?;
+            self.emit_closed(ctx, left, now, headers, &mut error)?;
         }
 
-        // The stores are brought up to date first, so that a joiner's error cannot leave them half done.
         let partners = self.partners(ctx, &record)?;
         match value {
             Side::Left(value) => ctx.store(self.stores.0).put(key, *timestamp, value)?,
@@ -361,17 +371,25 @@ impl<K: Data, L: Data, R: Data, J: Data> Processor for StreamJoin<K, L, R, J> {
                 let mut values = store.get(&own)?.unwrap_or_default();
                 values.push(value.clone());
                 store.put(&own, &values)?;
-                unmatched.earliest = unmatched.earliest.min(moment);
+                let earliest = &mut unmatched.earliest[usize::from(left)];
+                *earliest = moment.min(*earliest);
                 unmatched
                     .next_look
                     .set(ctx, unmatched.next_look.get(ctx).map_or(moment, |look| look.min(moment)));
             }
         }
         if alone && !can_wait {
-            return self.emit(ctx, key, [Some(value), None], *timestamp, headers);
+            self.emit(ctx, key, [Some(value), None], (*timestamp, headers), &mut error)?;
         }
-        partners.iter().try_for_each(|(other_time, other)| {
-            self.emit(ctx, key, [Some(value), Some(other)], *other_time.max(timestamp), headers)
-        })
+        for (other_time, other) in &partners {
+            self.emit(
+                ctx,
+                key,
+                [Some(value), Some(other)],
+                (*other_time.max(timestamp), headers),
+                &mut error,
+            )?;
+        }
+        error.report()
     }
 }

@@ -9,7 +9,7 @@ use millbeck_processor::store::{KeyValue, StoreBuilder};
 use millbeck_processor::{Context, Processor};
 
 use super::Joined;
-use crate::data::{AnySerde, Data, HasSerde, Millis, Unknown, at, encoded, span, time};
+use crate::data::{AnySerde, Data, HasSerde, MaybeSerde, Millis, Unknown, at, encoded, span, time};
 use crate::graph::Role;
 use crate::step::Kept;
 use crate::stream::Stream;
@@ -58,8 +58,15 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
     ) -> Stream<K, R, KS, Unknown> {
         self.handle.graph.require_names("a join", &[&name, &stores.name]);
         table.want_rows();
+        // The rows are where their own encoding of the keys has put them.
+        let placed = Stream::<K, V>::new(
+            self.handle.clone(),
+            table.key.clone(),
+            self.value.clone(),
+            self.rekeyed,
+        );
         let (input, serdes) = (
-            self.partitioned(&name).keeping_null_keys(keeps_left),
+            placed.partitioned(&name).keeping_null_keys(keeps_left),
             (self.key.known(), self.value.known()),
         );
         // The table is an input only in that it must be lowered first.
@@ -87,7 +94,7 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
             let output = node.build(move || processor.clone());
             cx.output(output);
         });
-        input.with_values(handle)
+        Stream::new(handle, self.key.clone(), MaybeSerde::NONE, false)
     }
 }
 

@@ -65,8 +65,8 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
     ) -> Table<K, R, Unknown> {
         _ = (other.want_old(true), self.want_old(true));
         self.handle.graph.require_names("a foreign-key join", &[name]);
-        other.want_rows();
-        self.want_rows();
+        other.want_rows_and_every_update();
+        self.want_rows_and_every_update();
         let parts = Parts {
             name: name.into(),
             left: (self.key.known(), self.value.known()),
@@ -77,9 +77,9 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
             Role::Stateful,
             &[&self.handle, &other.handle],
             move |cx| {
-                let subscriptions = parts.subscribe(cx, keeps_left, extract);
+                let subscriptions = parts.subscribe(cx, keeps_left, extract.clone());
                 let responses = parts.answer(cx, subscriptions);
-                let updates = parts.resolve(cx, responses, join);
+                let updates = parts.resolve(cx, responses, (!keeps_left).then_some(extract), join);
                 finish_table(cx, updates, parts.left.0, None);
             },
         );
@@ -154,14 +154,17 @@ impl<K: Data, V: Data, F: Data, W: Data> Parts<K, V, F, W> {
                 Ok(())
             },
         ));
+        let (topic, keys, values) = self.registrations();
+        cx.topology.repartition(topic, sent, keys, values)
+    }
+
+    fn registrations(
+        &self,
+    ) -> (Repartition<Option<F>, Subscription<K>>, Nullable<AnySerde<F>>, SubscriptionSerde<K>)
+    {
         let topic =
             Repartition::with_topic(format!("{}-subscription-registration-topic", self.name));
-        cx.topology.repartition(
-            topic,
-            sent,
-            Nullable(self.right.0.clone()),
-            SubscriptionSerde(self.left.0.clone()),
-        )
+        (topic, Nullable(self.right.0.clone()), SubscriptionSerde(self.left.0.clone()))
     }
 
     fn answer(
@@ -263,25 +266,46 @@ impl<K: Data, V: Data, F: Data, W: Data> Parts<K, V, F, W> {
         )
     }
 
+    /// An inner join gives its `extract`. It answers a changed left row only if it finds a right one,
+    /// so an outdated answer of "none" may be the only sign that a result is to be deleted. Java drops
+    /// that and keeps the result; here the question is asked again.
     fn resolve<R: Data>(
         &self,
         cx: &mut Lowering<'_>,
         responses: Node<Record<K, Response<W>>>,
+        extract: Option<Extract<K, V, F>>,
         join: Joiner<K, V, W, R>,
     ) -> Node<Record<K, Update<R>>> {
-        let (rows, serde): (Lookup<K, V>, _) =
-            (cx.needed_lookup(cx.op().inputs[0].op), self.left.1.clone());
+        let rows: Lookup<K, V> = cx.needed_lookup(cx.op().inputs[0].op);
+        let (serde, foreign_keys) = (self.left.1.clone(), self.right.0.clone());
         let mut node = cx.processor("", responses);
         rows.attach(&mut node);
-        node.build(step(move |ctx, record: Record<K, Response<W>>| {
-            let left = rows.get(&mut ctx.stores(), &record.key, None)?.map(|row| row.value);
-            if fingerprint(&serde, left.as_ref())? != record.value.fingerprint {
-                ctx.count_drop(DropReason::Superseded);
-                return Ok(());
+        let (again, questions) = extract.is_some().then(|| node.branch()).unzip();
+        let updates = node.build(step(move |ctx, record: Record<K, Response<W>>| {
+            let (key, answer) = (&record.key, &record.value);
+            let left = rows.get(&mut ctx.stores(), key, None)?.map(|row| row.value);
+            let fingerprint = fingerprint(&serde, left.as_ref())?;
+            if fingerprint == answer.fingerprint {
+                let new = left.map(|left| join(key, &left, answer.row.as_ref())).transpose()?;
+                return ctx.forward(record.with_value(Update::to(new.flatten())));
             }
-            let new =
-                left.map(|left| join(&record.key, &left, record.value.row.as_ref())).transpose()?;
-            ctx.forward(record.with_value(Update::to(new.flatten())))
-        }))
+            ctx.count_drop(DropReason::Superseded);
+            let (Some(extract), Some(again), None) = (&extract, again, &answer.row) else {
+                return Ok(());
+            };
+            let foreign_key = left.map(|left| extract(key, &left)).transpose()?.flatten();
+            if foreign_key.as_ref().is_none_or(|it| foreign_keys.is_null(it)) {
+                return ctx.forward(record.with_value(Update::to(None)));
+            }
+            let (instruction, partition) =
+                (Instruction::SubscribeAndAnswer, Some(ctx.task().partition));
+            let question = Subscription { fingerprint, instruction, key: key.clone(), partition };
+            ctx.forward_to(again, record.with_value(question).with_key(foreign_key))
+        }));
+        if let Some(questions) = questions {
+            let (topic, keys, values) = self.registrations();
+            cx.topology.feed_repartition(topic, questions, keys, values);
+        }
+        updates
     }
 }

@@ -8,7 +8,7 @@ use super::{Rows, Table, TablePlan, Update};
 use crate::data::{Data, Known, MaybeSerde, encoded};
 use crate::graph::Role;
 use crate::materialized::{Materialized, StoreOptions};
-use crate::step::step;
+use crate::step::{FirstError, step};
 use crate::stream::Stream;
 use crate::wire::Changed;
 
@@ -49,7 +49,8 @@ impl<K: Data, V: Data, VS> Table<K, V, VS> {
                             !key_serde.is_null(key) && !value_serde.is_null(value)
                         }))
                     };
-                    let (new, mut old) = (place(new)?, place(old)?);
+                    let mut error = FirstError::default();
+                    let (new, mut old) = (error.note(place(new)), error.note(place(old)));
                     let mut send = |key, new, old| {
                         let change = Record::new(key, Update { new, old, latest }, timestamp);
                         ctx.forward(change.with_headers(headers.clone()))
@@ -64,7 +65,10 @@ impl<K: Data, V: Data, VS> Table<K, V, VS> {
                     if let Some((key, value)) = old.take_if(|_| !stays) {
                         send(key, None, Some(value))?;
                     }
-                    new.map_or(Ok(()), |(key, value)| send(key, Some(value), old.map(|old| old.1)))
+                    new.map_or(Ok(()), |(key, value)| {
+                        send(key, Some(value), old.map(|old| old.1))
+                    })?;
+                    error.report()
                 }));
             cx.output(changes);
         });

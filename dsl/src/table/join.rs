@@ -7,6 +7,7 @@ use millbeck_core::{DropReason, Record};
 use millbeck_processor::store::Timestamped;
 use millbeck_processor::topology::Node;
 
+use super::plan::overlap;
 use super::{Derivation, Lookup, Table, TablePlan, Update, finish_table};
 use crate::data::{Data, MaybeSerde, Unknown};
 use crate::graph::Role;
@@ -64,13 +65,18 @@ impl<K: Data, V: Data, VS> Table<K, V, VS> {
     ) -> Table<K, R, Unknown> {
         let ((left, right), key_serde) = ((self.id(), other.id()), self.key.known());
         _ = (alone[0] && self.want_old(true), alone[1] && other.want_old(true));
-        self.want_rows();
-        other.want_rows();
+        self.want_rows_and_every_update();
+        other.want_rows_and_every_update();
+        let overlapping = self.handle.graph.edit(|graph| overlap(&mut graph.ops, left, right));
         let handle = self.handle.graph.add(
             name,
             Role::Stateful,
             &[&self.handle, &other.handle],
             move |cx| {
+                let plan = cx.tables().plan(cx.id());
+                if overlapping && plan.sends_old && plan.store.is_none() {
+                    cx.mistakes.push(format!("{:?} joins two views of one table, and what follows needs its old rows: materialize it", cx.op().name));
+                }
                 let (lefts, rights) =
                     (cx.needed_lookup::<K, V>(left), cx.needed_lookup::<K, W>(right));
                 let forwards = join.clone();
@@ -98,8 +104,11 @@ impl<K: Data, V: Data, VS> Table<K, V, VS> {
                 finish_table(cx, updates, key_serde, Some(derived));
             },
         );
-        let joined =
-            self.derive(handle, TablePlan::new(Derivation::Join(left, right)), MaybeSerde::NONE);
+        let joined = self.derive(
+            handle,
+            TablePlan { overlapping, ..TablePlan::new(Derivation::Join(left, right)) },
+            MaybeSerde::NONE,
+        );
         Table { closes_after: self.closes_after.max(other.closes_after), ..joined }
     }
 }
@@ -114,6 +123,8 @@ fn side<K: Data, V: Data, W: Data, R: Data>(
 ) -> Node<Record<K, Update<R>>> {
     let (versioned, plan) =
         (cx.tables().is_versioned(cx.op().inputs[input].op), cx.tables().plan(cx.id()));
+    // Both rows can then go at once, so a missing partner does not mean that there was no result.
+    let always_deletes = plan.overlapping;
     let (wants_old, updates) = (plan.sends_old && plan.store.is_none(), cx.input(input));
     let mut node = cx.processor(["-this", "-other"][input], updates);
     others.attach(&mut node);
@@ -124,7 +135,8 @@ fn side<K: Data, V: Data, W: Data, R: Data>(
             return Ok(());
         }
         let other = others.get(&mut ctx.stores(), key, None)?;
-        if other.is_none() && !(alone && (new.is_some() || old.is_some())) {
+        let matters = (alone && (new.is_some() || old.is_some())) || always_deletes;
+        if other.is_none() && !matters {
             return Ok(());
         }
         let timestamp =

@@ -23,7 +23,7 @@ pub use self::suppress::Buffer;
 use crate::data::{Data, HasSerde, Known, MaybeSerde, Unknown};
 use crate::graph::{Handle, Role};
 use crate::materialized::Materialized;
-use crate::step::{Ctx, step};
+use crate::step::{Ctx, FirstError, step};
 use crate::stream::Stream;
 
 /// What travels between a table's nodes.
@@ -105,6 +105,12 @@ impl<K: Data, V: Data, VS> Table<K, V, VS> {
         self.handle.graph.edit(|graph| plan::want_rows(&mut graph.ops, self.id()));
     }
 
+    /// For an input of a join of tables.
+    fn want_rows_and_every_update(&self) {
+        self.want_rows();
+        self.edit_plan(|plan| plan.uncached = true);
+    }
+
     fn want_old(&self, force: bool) -> bool {
         self.handle.graph.edit(|graph| plan::want_old(&mut graph.ops, self.id(), force))
     }
@@ -184,15 +190,14 @@ impl<K: Data, V: Data, VS> Table<K, V, VS> {
                     let Record {
                         key, value: Update { new, old, latest }, timestamp, headers, ..
                     } = record;
-                    let mapped = |row: Option<V>| row.map_or(Ok(None), |row| map(&key, row));
-                    let (new, old) = (mapped(new)?, mapped(old.filter(|_| wants_old))?);
-                    if drops_empty && new.is_none() && old.is_none() {
-                        return Ok(());
+                    let mut error = FirstError::default();
+                    let mut mapped = |row: Option<V>| error.note(map(&key, row?));
+                    let (new, old) = (mapped(new), mapped(old.filter(|_| wants_old)));
+                    if !drops_empty || new.is_some() || old.is_some() {
+                        let update = Record::new(key, Update { new, old, latest }, timestamp);
+                        ctx.forward(update.with_headers(headers))?;
                     }
-                    ctx.forward(
-                        Record::new(key, Update { new, old, latest }, timestamp)
-                            .with_headers(headers),
-                    )
+                    error.report()
                 }));
             let derived = cx.lookup::<K, V>(parent).map(|rows| {
                 Lookup::new(rows.stores.clone(), rows.history, move |stores, key, as_of| {

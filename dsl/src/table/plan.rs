@@ -1,6 +1,7 @@
 //! Which tables get a store, and which say what a row was before. Both are decided by what is downstream.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 
 use crate::graph::Op;
 use crate::materialized::StoreOptions;
@@ -28,6 +29,8 @@ pub(crate) struct TablePlan {
     pub drops_empty: bool,
     pub in_arrival_order: bool,
     pub uncached: bool,
+    /// A join whose sides [`overlap`]. Only a store of its own can tell its old rows.
+    pub overlapping: bool,
     /// The topic that it is read from, and the same if its store is restored from that.
     pub source_topic: Option<String>,
     pub restored_from: Option<String>,
@@ -43,6 +46,7 @@ impl TablePlan {
             drops_empty: false,
             in_arrival_order: false,
             uncached: false,
+            overlapping: false,
             source_topic: None,
             restored_from: None,
         }
@@ -87,11 +91,12 @@ pub(crate) fn want_old(ops: &mut [Op], table: usize, force: bool) -> bool {
     let Some(own) = plan(ops, table) else { return false };
     let sends = match (own.derivation.clone(), own.sends_old, own.store.is_some()) {
         (_, true, _) => true,
+        (.., stored) if own.overlapping => stored || force,
         (Derivation::Join(left, right), ..) if left.max(right) < table => {
             want_old(ops, left, true) & want_old(ops, right, true)
         }
         (_, _, true) => true,
-        (Derivation::Rowwise(parent), ..) => want_old(ops, parent, force),
+        (Derivation::Rowwise(parent), ..) if parent < table => want_old(ops, parent, force),
         _ if force => {
             want_rows(ops, table);
             true
@@ -102,18 +107,29 @@ pub(crate) fn want_old(ops: &mut [Op], table: usize, force: bool) -> bool {
     sends
 }
 
-/// A join with no store works its old row out from one side's old row and the other's present one.
-/// A cache on either side would make that a row which it never sent.
+/// A join of tables reads one side's rows as it handles the other's updates. If a cache held those
+/// back, it would miss the deletion of a row that it has joined. So what it reads has no cache.
 pub(crate) fn uncache_under_joins(ops: &mut [Op]) {
-    let mut under_join = vec![false; ops.len()];
-    for (table, op) in ops.iter_mut().enumerate().rev() {
-        let Some(plan) = &mut op.table else { continue };
-        plan.uncached = under_join[table];
-        let joins = plan.sends_old && matches!(plan.derivation, Derivation::Join(..));
-        if plan.store.is_none() && (joins || plan.uncached) {
-            plan.parents().into_iter().for_each(|parent| under_join[parent] = true);
+    for table in (0..ops.len()).rev() {
+        let derived = plan(ops, table).filter(|plan| plan.uncached && plan.store.is_none());
+        for parent in derived.map(|plan| plan.parents()).unwrap_or_default() {
+            plan(ops, parent).into_iter().for_each(|parent| parent.uncached = true);
         }
     }
+}
+
+/// Whether one update can change both tables.
+pub(crate) fn overlap(ops: &mut [Op], left: usize, right: usize) -> bool {
+    let [left, right] = [left, right].map(|table| {
+        let (mut found, mut rest) = (BTreeSet::new(), vec![table]);
+        while let Some(table) = rest.pop() {
+            if found.insert(table) {
+                rest.extend(plan(ops, table).iter().flat_map(|plan| plan.parents()));
+            }
+        }
+        found
+    });
+    !left.is_disjoint(&right)
 }
 
 /// The tables' plans, once they are settled.

@@ -154,6 +154,7 @@ impl<S: 'static> StoreBuilder<S> {
             layout: Layout::plain(shape),
             backing: Backing::Changelog(BTreeMap::new()),
             copartitioned: true,
+            logged_last: false,
             id: Id::fresh(),
             kind: kind_of::<S>(),
             home: Home::File,
@@ -223,6 +224,13 @@ impl<S: 'static> StoreBuilder<S> {
     /// start, because one key would reach different parts of the store from each of them.
     pub fn without_copartitioning(mut self) -> Self {
         self.0.plan.copartitioned = false;
+        self
+    }
+
+    /// For a store that says which records have been dealt with. At least once, its changelog is then
+    /// written after the others, so that a crash cannot leave a record marked whose effects are lost.
+    pub fn logged_last(mut self) -> Self {
+        self.0.plan.logged_last = true;
         self
     }
 

@@ -37,6 +37,7 @@ pub struct StorePlan {
     pub(crate) kind: (TypeId, &'static str),
     pub(crate) home: Home,
     pub(crate) cached: bool,
+    pub(crate) logged_last: bool,
     /// Whether a serde writes nothing but null, so that every put would fail or delete.
     pub(crate) always_null: bool,
     pub(crate) codec: Arc<dyn Any + Send + Sync>,

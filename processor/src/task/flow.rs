@@ -61,6 +61,8 @@ pub(crate) struct Env {
     /// The input and offset of the record being processed.
     pub origin: Option<(usize, i64)>,
     pub now: Timestamp,
+    /// As of `now`.
+    pub caught_up: bool,
     pub stream_time: Option<Timestamp>,
     pub state: TaskState,
     pub globals: GlobalState,

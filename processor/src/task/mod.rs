@@ -122,6 +122,7 @@ impl Task {
             partitions: Vec::new(),
             origin: None,
             now: Timestamp::EPOCH,
+            caught_up: false,
             stream_time: None,
             state,
             globals,
@@ -256,6 +257,7 @@ impl Task {
     /// Sets the wall clock, runs the punctuators that are due, and sweeps a little for expired keys.
     pub fn advance_to(&mut self, now: Timestamp) -> Result<(), Failure> {
         self.env.now = now;
+        self.env.caught_up = self.inputs.iter().all(Input::is_caught_up);
         self.run(|task| {
             task.punctuate(Clock::Stream)?;
             task.punctuate(Clock::Wall)?;
@@ -416,8 +418,8 @@ impl Task {
         self.env.commit_requested = false;
         self.note_ticks();
         let mut changelogs = Vec::new();
-        for store in &mut self.env.state.stores {
-            let logged = store.seal();
+        for (store, plan) in self.env.state.stores.iter_mut().zip(&self.graph.stores) {
+            let logged = Logged { after_others: plan.logged_last, ..store.seal() };
             let changelog = store.spec().changelog().filter(|_| !logged.is_empty());
             changelogs.extend(changelog.map(|changelog| (changelog.clone(), logged)));
         }

@@ -173,6 +173,27 @@ impl TopologyBuilder {
         Node::new(self.add(None, label, Role::Source(plan), Vec::new()), MAIN_PORT)
     }
 
+    /// Sends more records into a [`repartition`](Self::repartition) of the same name, which may be upstream.
+    pub fn feed_repartition<K: Send + 'static, V: Send + 'static>(
+        &mut self,
+        repartition: impl Into<Repartition<K, V>>,
+        parent: Node<Record<K, V>>,
+        key: impl Serde<Item = K>,
+        value: impl Serde<Item = V>,
+    ) {
+        let Repartition { name, sink, .. } = repartition.into();
+        let reads = |node: &Draft| matches!(&node.role, Role::Source(SourcePlan { subscription: Subscription::Repartition { name: other, .. }, .. }) if *other == name);
+        if !self.nodes.iter().any(reads) {
+            self.mistakes.push(format!("there is no repartition {name:?} to feed: add that first"));
+        }
+        self.add(
+            None,
+            format!("{name}-sink"),
+            sink.into_role(Codec::new(key, value)),
+            parent.outlets,
+        );
+    }
+
     /// Checks the wiring, and splits the graph into sub-topologies. The error lists every mistake.
     pub fn build(self) -> Result<Topology, Error> {
         compile(self.nodes, self.stores, self.mistakes).map_err(|mistakes| {

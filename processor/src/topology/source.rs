@@ -156,6 +156,11 @@ impl<K, V> Source<K, V> {
         Self { max_ahead: Some(limit), ..self }
     }
 
+    /// Whether it has a [`max_ahead`](Self::max_ahead).
+    pub fn has_max_ahead(&self) -> bool {
+        self.max_ahead.is_some()
+    }
+
     /// The topic, if the source names exactly one.
     pub fn only_topic(&self) -> Option<&str> {
         let Wanted::Topics(topics) = &self.wanted else { return None };

@@ -17,6 +17,8 @@ pub struct Logged {
     pub early: Batch<()>,
     /// The rest.
     pub late: Batch<()>,
+    /// Whether both must wait for the records of the task's other stores.
+    pub after_others: bool,
 }
 
 impl Logged {

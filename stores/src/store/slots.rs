@@ -1,10 +1,12 @@
 //! Windows and sessions: rows that have a time, and go with their segment once that is past.
 
+use std::time::Duration;
+
 use millbeck_core::{Error, Timestamp};
 
 use super::{ByteStore, Entry, View};
 use crate::changes::Stamp;
-use crate::layout::{Now, Slot};
+use crate::layout::{Now, Shape, Slot};
 use crate::scan::Selection;
 
 /// Java's sequence numbers wrap here.
@@ -26,7 +28,8 @@ impl ByteStore {
     }
 
     /// Sets a slot's value in the open epoch, or with `None` deletes it. As in Java, a slot that has
-    /// expired is logged like any other, and is never read or handed on.
+    /// expired is logged like any other, and is never read. Nor is it handed on, except for a session
+    /// that has only just expired: with the least retention, an aggregate still counts that as open.
     #[inline]
     pub fn put_slot(
         &mut self,
@@ -37,7 +40,12 @@ impl ByteStore {
         let mut entry = Entry::Open(stamp);
         if slot.time < *self.retained(View::Latest).start() {
             value.inspect(|_| self.note_expired_write(slot.time));
-            entry = entry.unwatched();
+            let is_session = matches!(self.spec.layout.shape, Shape::Session { .. });
+            if !is_session
+                || slot.time + Duration::from_millis(1) < *self.retained(View::Latest).start()
+            {
+                entry = entry.unwatched();
+            }
         }
         self.write_slot(slot, value, entry)
     }

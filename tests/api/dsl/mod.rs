@@ -5,6 +5,7 @@ mod names;
 mod operators;
 mod optimizer;
 mod orders;
+mod tables;
 mod windows;
 
 use std::time::Duration;
@@ -72,5 +73,6 @@ fn internals(topology: &Topology) -> (Vec<String>, Vec<String>) {
     let mut topics = Vec::from_iter(sinks.filter(|sink| *sink != "out").map(String::from));
     stores.sort();
     topics.sort();
+    topics.dedup();
     (stores, topics)
 }

@@ -58,6 +58,16 @@ fn but_not_after_two_changes_or_with_two_key_serdes() {
 }
 
 #[test]
+fn nor_if_that_would_send_another_branch_through_it() {
+    assert_saves(MERGE, (4, 4), |_, input| {
+        let (moved, keep) = (rekeyed(&input), |_: &String, _: &String| Ok(true));
+        let kept = moved.filter(keep);
+        kept.to("out");
+        count_twice(&moved, &kept);
+    });
+}
+
+#[test]
 fn a_shared_topic_changes_no_result() {
     let results = [Optimization::NONE, Optimization::ALL].map(|optimization| {
         let topology = built(optimization, |_, input| {

@@ -62,6 +62,36 @@ fn windows_close_by_the_wall_clock_while_input_is_idle() {
 }
 
 #[test]
+fn a_session_that_the_wall_clock_has_closed_is_not_counted_again() {
+    let mut driver = driver(|_, input| {
+        let sessions = input.group_by_key().windowed_by(SessionWindows::of_gap(ms(100)));
+        show(sessions.emit_on_close_or_idle(ms(10)).reduce(concat, "sums"), "out");
+    });
+    for (value, millis) in [("a", 1000), ("b", 1090)] {
+        pipe(&mut driver, "in", &[("k", value, millis)]);
+        driver.advance_wall_clock(ms(120)).unwrap();
+    }
+    assert_eq!(read(&mut driver, "out"), ["k@1000=a", "k@1090=b"]);
+}
+
+#[test]
+fn a_session_that_a_crash_left_inside_another_is_not_counted_again() {
+    let mut driver = driver(|_, input| {
+        show(
+            input.group_by_key().windowed_by(SessionWindows::of_gap(ms(10))).reduce(concat, "sums"),
+            "out",
+        );
+    });
+    let store = driver.topology().store::<millbeck::Sessions<String, String>>("sums").unwrap();
+    for (end, sum) in [(5, "ab"), (8, "abc")] {
+        driver.store(&store).put(&"k".into(), at(1), at(end), &sum.into()).unwrap();
+    }
+    pipe(&mut driver, "in", &[("k", "d", 9)]);
+    assert_eq!(read(&mut driver, "out").last().unwrap(), "k@1=abcd");
+    assert_eq!(driver.store(&store).iter().count(), 1);
+}
+
+#[test]
 fn a_timestamp_too_far_ahead_makes_nothing_late() {
     let mut driver = driver(|builder, _| {
         let input = builder.stream(Source::topic("guarded").max_ahead(ms(50)), Utf8, Utf8);

@@ -22,8 +22,8 @@ pub struct Settings {
     pub optimization: Optimization,
     /// Whether the record caches are on.
     pub cache: bool,
-    /// Whether to commit only at the end, rather than after each input.
-    pub one_commit: bool,
+    /// The number of inputs from one commit to the next. 0 is taken for 1.
+    pub commit_every: usize,
 }
 
 /// The cases in `cases.jsonl`, or in the file that `CONFORMANCE_CASES` names.
@@ -48,11 +48,12 @@ fn record((_, key, value, millis): &Input) -> Record<Text, Text> {
 pub fn replay(case: &Case, settings: Settings) -> Result<Outcome> {
     let Built { topology, sinks, stores } = build(case, "", settings.optimization)?;
     let driver = TestDriver::builder(&topology).record_cache(settings.cache).keep_timestamp_zero();
-    let mut driver = if settings.one_commit { driver.manual_commits() } else { driver }.build()?;
+    let mut driver =
+        if settings.commit_every > 1 { driver.manual_commits() } else { driver }.build()?;
     let mut outputs = BTreeMap::<String, Vec<Output>>::new();
     for (index, input) in case.inputs.iter().enumerate() {
         driver.pipe(&topic(&input.0), record(input))?;
-        if index + 1 == case.inputs.len() {
+        if (index + 1) % settings.commit_every.max(1) == 0 || index + 1 == case.inputs.len() {
             driver.commit()?;
         }
         for sink in &sinks {

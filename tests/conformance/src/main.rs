@@ -15,9 +15,12 @@ enum Command {
         /// A value of `topology.optimization`
         #[arg(long, default_value = "none")]
         optimization: Optimization,
-        /// Turn the record caches on. They are emptied after each input
+        /// Turn the record caches on
         #[arg(long)]
         cache: bool,
+        /// Commit, and so empty the caches, after this many inputs
+        #[arg(long, default_value_t = 1)]
+        commit_every: usize,
     },
 }
 
@@ -27,11 +30,11 @@ fn answer(line: &str, settings: Settings) -> Result<Value> {
 }
 
 fn main() -> Result<()> {
-    let Command::Replay { optimization, cache } = Command::parse();
+    let Command::Replay { optimization, cache, commit_every } = Command::parse();
     let mut out = std::io::stdout().lock();
     for line in std::io::stdin().lock().lines() {
         let Some(line) = Some(line?).filter(|line| !line.trim().is_empty()) else { continue };
-        let result = answer(&line, Settings { optimization, cache, ..Settings::default() });
+        let result = answer(&line, Settings { optimization, cache, commit_every });
         let problem = |error: anyhow::Error| json!({ if error.is::<Unsupported>() { "unsupported" } else { "error" }: format!("{error:#}") });
         writeln!(out, "{}", result.unwrap_or_else(problem))?;
     }

@@ -29,22 +29,36 @@ fn everything(_: &Case, outcome: &Outcome) -> Outcome {
     outcome.clone()
 }
 
-/// The topics and stores that tell how many updates a table gave, which is what a cache changes:
-/// those after a table's updates are used as events, after a time limit, or after a regrouping
-/// whose aggregate lists each addition and subtraction.
+/// The topics and stores that tell how many updates a table gave, or when, which is what a cache changes.
 fn traces_of_updates(case: &Case) -> BTreeSet<&str> {
-    let (mut traces, mut updates) = (BTreeSet::new(), BTreeSet::new());
+    let (mut traces, mut updates, mut timed) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
     for step in &case.steps {
         let (id, op) = (step["id"].as_str().unwrap(), step["op"].as_str().unwrap());
         let inputs = step["in"].as_array().into_iter().flatten();
         let inputs = BTreeSet::from_iter(inputs.filter_map(|id| id.as_str()?.split('.').next()));
-        let lists = matches!(op, "reduce" | "aggregate") && step["value"].is_string();
-        let as_events = !matches!(op, "to" | "toStream") && !inputs.is_disjoint(&updates);
-        if lists || as_events || step["limit"].is_number() || !inputs.is_disjoint(&traces) {
+        let regroups = step["value"].is_string() && matches!(op, "count" | "reduce" | "aggregate");
+        let is_trace = match op {
+            // The vocabulary's aggregates list each addition and subtraction.
+            "reduce" | "aggregate" if regroups => true,
+            "suppress" => step["limit"].is_number() || !inputs.is_disjoint(&timed),
+            // A stream can meet a store that is still waiting for a cache upstream.
+            "joinTable" => !inputs.is_disjoint(&timed) || !inputs.is_disjoint(&updates),
+            "to" | "toStream" => false,
+            _ => !inputs.is_disjoint(&updates),
+        };
+        if is_trace || !inputs.is_disjoint(&traces) {
             traces.extend(["id", "topic", "store"].iter().filter_map(|field| step[field].as_str()));
         }
-        updates.extend(
-            (op == "toStream" || (op == "count" && step["value"].is_string())).then_some(id),
+        updates.extend((op == "toStream" || regroups).then_some(id));
+        // A session can be closed and then merged, and a null sum moves no clock through a cache.
+        let windows =
+            step["window"]["gap"].is_number() || (op == "reduce" && step["window"].is_object());
+        let derived = regroups
+            || matches!(op, "filter" | "filterNot" | "mapValues" | "joinTables" | "joinForeignKey");
+        let is_stored =
+            derived && (step["store"].is_string() || op.starts_with("join") || regroups);
+        timed.extend(
+            (windows || is_stored || (derived && !inputs.is_disjoint(&timed))).then_some(id),
         );
     }
     traces
@@ -76,10 +90,7 @@ fn optimizations_change_nothing() {
 
 #[test]
 fn the_cache_changes_no_final_value() {
-    assert_all(Settings { cache: true, ..Settings::default() }, final_rows);
-}
-
-#[test]
-fn nor_does_a_cache_that_holds_everything_until_the_end() {
-    assert_all(Settings { cache: true, one_commit: true, ..Settings::default() }, final_rows);
+    for commit_every in [1, 4, usize::MAX] {
+        assert_all(Settings { cache: true, commit_every, ..Settings::default() }, final_rows);
+    }
 }

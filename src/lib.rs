@@ -1,6 +1,7 @@
 //! Kafka Streams for Rust: stateful stream processing on Apache Kafka, inside your own tokio service.
 //!
 //! Implement [`Processor`], declare stores with [`StoreBuilder`], and wire them into a [`Topology`].
+//! Or write the same in the [`dsl`].
 //! Test it with a [`TestDriver`] or on a [`MemoryCluster`], and run it as an [`Application`].
 //!
 //! ```
@@ -135,6 +136,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/guide.md")]
     struct Guide;
+    #[doc = include_str!("../docs/dsl.md")]
+    struct Dsl;
     #[doc = include_str!("../docs/stores.md")]
     struct Stores;
     #[doc = include_str!("../docs/configuration.md")]

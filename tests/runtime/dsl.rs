@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use millbeck::dsl::{JoinWindows, SessionWindows, Stream, StreamsBuilder, TimeWindows};
-use millbeck::serdes::{Json, Utf8};
-use millbeck::{DropReason, Optimization, Record, Repartition, Result, Topology};
+use millbeck::serdes::{Json, Unit, Utf8};
+use millbeck::{ConfigBuilder, DropReason, Guarantee, Optimization, Record, Repartition, Result, Topology};
 
-use crate::bed::{Bed, eventually, finish, raw, utf8};
+use crate::bed::{Bed, eventually, finish, raw, utf8, within};
 use crate::topologies::{assert_mentions, at};
 
 on_both_clusters!(
@@ -252,4 +252,20 @@ async fn windowed_keys_have_javas_bytes_and_partitions() {
     }
     let ends = bed.broker().watermarks(&bed.name("again-repartition")).await;
     assert_eq!(ends.iter().position(|&(_, end)| end > 0), Some(3));
+}
+
+#[tokio::test]
+async fn at_least_once_no_record_is_marked_as_seen_before_its_sum_is_safe() {
+    let bed = Bed::kafka();
+    let (input, _) = bed.in_and_out(1).await;
+    let refusing = [("cleanup.policy", "compact"), ("max.message.bytes", "500")];
+    bed.broker().create_topic(&bed.name("sums-changelog"), 1, &refusing).await;
+    let topology = built(&bed, |_, input| {
+        _ = input.deduplicate(SECOND, |_, _| Ok(()), Unit, "seen").group_by_key().reduce(concat, "sums");
+    });
+    bed.produce(&input, [raw("k", "x".repeat(1000), 1)]).await;
+    let at_least_once = |config: ConfigBuilder| config.guarantee(Guarantee::AtLeastOnce).commit_interval(SECOND / 10);
+    let error = within(bed.start_with(&topology, at_least_once).await.failed()).await;
+    assert_mentions(&error, &["sums-changelog"]);
+    assert_eq!(bed.records(&bed.name("seen-changelog")).await, []);
 }

@@ -3,11 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use millbeck::dsl::{JoinWindows, SessionWindows, Stream, StreamsBuilder, TimeWindows};
+use millbeck::dsl::{
+    JoinWindows, Materialized, SessionWindows, Stream, StreamsBuilder, TimeWindows,
+};
 use millbeck::serdes::{Json, Unit, Utf8};
-use millbeck::{ConfigBuilder, DropReason, Guarantee, Optimization, Record, Repartition, Result, Topology};
+use millbeck::{
+    ConfigBuilder, DropReason, Guarantee, OffsetReset, Optimization, Record, Repartition, Result,
+    Source, Topology,
+};
 
 use crate::bed::{Bed, eventually, finish, raw, utf8, within};
+use crate::every_store::sqlite::Sqlite;
 use crate::topologies::{assert_mentions, at};
 
 on_both_clusters!(
@@ -261,11 +267,45 @@ async fn at_least_once_no_record_is_marked_as_seen_before_its_sum_is_safe() {
     let refusing = [("cleanup.policy", "compact"), ("max.message.bytes", "500")];
     bed.broker().create_topic(&bed.name("sums-changelog"), 1, &refusing).await;
     let topology = built(&bed, |_, input| {
-        _ = input.deduplicate(SECOND, |_, _| Ok(()), Unit, "seen").group_by_key().reduce(concat, "sums");
+        _ = input
+            .deduplicate(SECOND, |_, _| Ok(()), Unit, "seen")
+            .group_by_key()
+            .reduce(concat, "sums");
     });
     bed.produce(&input, [raw("k", "x".repeat(1000), 1)]).await;
-    let at_least_once = |config: ConfigBuilder| config.guarantee(Guarantee::AtLeastOnce).commit_interval(SECOND / 10);
+    let at_least_once = |config: ConfigBuilder| {
+        config.guarantee(Guarantee::AtLeastOnce).commit_interval(SECOND / 10)
+    };
     let error = within(bed.start_with(&topology, at_least_once).await.failed()).await;
     assert_mentions(&error, &["sums-changelog"]);
     assert_eq!(bed.records(&bed.name("seen-changelog")).await, []);
+}
+
+#[tokio::test]
+async fn the_settings_of_sources_repartitions_and_stores_take_effect() {
+    let bed = Bed::kafka();
+    let ((input, output), rows) = tokio::join!(bed.in_and_out(1), bed.topic("rows", 1));
+    let file = bed.state.path().join("sums.sqlite");
+    let topology = built(&bed, |builder, input| {
+        let newest = Source::topic(&rows).offset_reset(OffsetReset::Latest);
+        builder.table(newest, Utf8, Utf8).updates().to(&*output);
+        let (last, file) =
+            (Repartition::named("last").partitions(3).partitioner(|_, of| of - 1), file.clone());
+        let store = Materialized::named("sums").changelog_config("segment.ms", "7200000").backend(
+            move |part| {
+                Sqlite::open(&file.with_extension(part.task.unwrap().partition.to_string()))
+            },
+        );
+        input.repartition(last).group_by_key().reduce(concat, store).updates().to(&*output);
+    });
+    bed.produce(&rows, [raw("k", "before the start", 1)]).await;
+    bed.produce(&input, [raw("a", "1", 1), raw("b", "2", 1)]).await;
+    finish(bed.start(&topology).await).await;
+
+    assert_eq!(bed.values(&output).await, ["1", "2"]);
+    let changelog = bed.name("sums-changelog");
+    let logged = bed.broker().partitions(&changelog).await;
+    assert_eq!(Vec::from_iter(logged.iter().map(Vec::len)), [0, 0, 2]);
+    assert_eq!(bed.broker().topic_settings(&changelog).await["segment.ms"], "7200000");
+    assert!(file.with_extension("2").exists());
 }

@@ -11,7 +11,7 @@ use millbeck::{
 };
 
 #[path = "../../examples/sqlite_backend/sqlite.rs"]
-mod sqlite;
+pub mod sqlite;
 
 type Event = Record<String, i64>;
 

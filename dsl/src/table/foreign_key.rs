@@ -23,6 +23,9 @@ use crate::wire::{
 
 type Extract<K, V, F> = Arc<dyn Fn(&K, &V) -> Result<Option<F>> + Send + Sync>;
 type Joiner<K, V, W, R> = Arc<dyn Fn(&K, &V, Option<&W>) -> Result<Option<R>> + Send + Sync>;
+/// The topic for subscriptions, and its serdes.
+type Registrations<F, K> =
+    (Repartition<Option<F>, Subscription<K>>, Nullable<AnySerde<F>>, SubscriptionSerde<K>);
 
 impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
     /// A row for each of this table's whose `foreign_key` is a key of `other`. The two may have
@@ -158,10 +161,7 @@ impl<K: Data, V: Data, F: Data, W: Data> Parts<K, V, F, W> {
         cx.topology.repartition(topic, sent, keys, values)
     }
 
-    fn registrations(
-        &self,
-    ) -> (Repartition<Option<F>, Subscription<K>>, Nullable<AnySerde<F>>, SubscriptionSerde<K>)
-    {
+    fn registrations(&self) -> Registrations<F, K> {
         let topic =
             Repartition::with_topic(format!("{}-subscription-registration-topic", self.name));
         (topic, Nullable(self.right.0.clone()), SubscriptionSerde(self.left.0.clone()))

@@ -204,7 +204,11 @@ pub(super) fn check(key: &str, value: &str) -> Result<Rule, String> {
     let lowercase = key.to_lowercase();
     let distances =
         spellings().map(|(real, rule)| (strsim::osa_distance(&lowercase, &real), real, rule));
-    let Some((distance, nearest, rule)) = distances.min_by_key(|&(distance, ..)| distance) else {
+    let exact =
+        spellings().find(|(real, _)| *real == lowercase).map(|(real, rule)| (0, real, rule));
+    let Some((distance, nearest, rule)) =
+        exact.or_else(|| distances.min_by_key(|&(distance, ..)| distance))
+    else {
         return Ok(Own);
     };
     match rule {

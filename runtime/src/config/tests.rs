@@ -213,3 +213,20 @@ ssl.endpoint.identification.algorithm="#,
     let shown = format!("{config:?} {builder:?} {}", builder.clone().build().unwrap_err());
     assert!(!shown.contains("s3cret"), "{shown}");
 }
+
+#[test]
+fn topology_optimization_has_javas_values_and_default() {
+    use millbeck_core::Optimization;
+
+    let chosen =
+        |value: &str| with(&format!("topology.optimization={value}")).map(|it| it.optimization());
+    assert_eq!(with("").unwrap().optimization(), Optimization::NONE);
+    assert_eq!(chosen("all"), Ok(Optimization::ALL));
+    let two = chosen("merge.repartition.topics, single.store.self.join").unwrap();
+    assert!(two.merge_repartitions && two.single_store_self_join && !two.reuse_source_topics);
+    assert!(
+        chosen("all,merge.repartition.topics")
+            .unwrap_err()
+            .contains("must be none, all, or a list")
+    );
+}

@@ -1,4 +1,4 @@
-use std::sync::{Arc, Mutex};
+use std::sync::mpsc;
 
 use millbeck::dsl::{Buffer, FixedKey, Materialized, Table, TimeWindows};
 use millbeck::serdes::{Bytes, I64, Nullable, Unit};
@@ -11,15 +11,15 @@ use crate::topologies::{Counts, assert_mentions, at, counts_store, run, values, 
 
 #[test]
 fn peek_for_each_and_a_topic_for_each_record() {
-    let seen = Arc::new(Mutex::new(Vec::new()));
-    let (peeked, taken) = (seen.clone(), seen.clone());
+    let (taken, seen) = mpsc::channel();
+    let peeked = taken.clone();
     let mut driver = driver(|_, input| {
-        let input = input.peek(move |key, _| Ok(peeked.lock().unwrap().push(key.clone())));
-        input.for_each(move |_, value| Ok(taken.lock().unwrap().push(value)));
+        let input = input.peek(move |key, _| Ok(peeked.send(key.clone())?));
+        input.for_each(move |_, value| Ok(taken.send(value)?));
         input.to(Sink::dynamic(|record| format!("to-{}", record.key)));
     });
     pipe(&mut driver, "in", &[("a", "1", 1), ("b", "2", 1)]);
-    assert_eq!(*seen.lock().unwrap(), ["a", "1", "b", "2"]);
+    assert_eq!(Vec::from_iter(seen.try_iter()), ["a", "1", "b", "2"]);
     assert_eq!([read(&mut driver, "to-a"), read(&mut driver, "to-b")], [["a=1"], ["b=2"]]);
 }
 

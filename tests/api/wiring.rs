@@ -122,7 +122,7 @@ fn build_names_every_mistake() {
             "the parent of \"orphan\" comes from another builder",
             "the node \"unfinished\" has no processor",
             "the store \"theirs\" of \"unfinished\" comes from another builder",
-            "two repartitions are named \"r\"",
+            "two repartitions are named \"r-repartition\"",
             "needs at least one partition",
             "a branch of \"unfinished\" has no child",
             "the source \"r-repartition-source\" has no child",

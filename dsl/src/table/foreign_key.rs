@@ -277,6 +277,9 @@ impl<K: Data, V: Data, F: Data, W: Data> Parts<K, V, F, W> {
         join: Joiner<K, V, W, R>,
     ) -> Node<Record<K, Update<R>>> {
         let rows: Lookup<K, V> = cx.needed_lookup(cx.op().inputs[0].op);
+        // Versioned rows that are taken in arrival order differ from the stored ones with no race at all.
+        let extract = extract
+            .filter(|_| rows.history.is_none() || cx.tables().is_versioned(cx.op().inputs[0].op));
         let (serde, foreign_keys) = (self.left.1.clone(), self.right.0.clone());
         let mut node = cx.processor("", responses);
         rows.attach(&mut node);

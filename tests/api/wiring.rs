@@ -102,6 +102,7 @@ fn build_names_every_mistake() {
     let _ = (unfinished.attach(&foreign_store), unfinished.branch::<Text>());
     builder.store(StoreBuilder::key_value("set", Utf8, Ignore));
     let _ = builder.repartition("r", source.clone(), Utf8, Utf8);
+    builder.feed_repartition("absent", source.clone(), Utf8, Utf8);
     let _ = builder.repartition(Repartition::named("r").partitions(0), source, Utf8, Utf8);
 
     let error = builder.build().unwrap_err();
@@ -122,6 +123,7 @@ fn build_names_every_mistake() {
             "the parent of \"orphan\" comes from another builder",
             "the node \"unfinished\" has no processor",
             "the store \"theirs\" of \"unfinished\" comes from another builder",
+            "no repartition \"absent-repartition\" to feed",
             "two repartitions are named \"r-repartition\"",
             "needs at least one partition",
             "a branch of \"unfinished\" has no child",

@@ -70,30 +70,43 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
             (self.key.known(), self.value.known()),
         );
         // The table is an input only in that it must be lowered first.
-        let handle = self.handle.graph.add(&name.clone(), Role::Stateful, &[&input.handle, &table.handle], move |cx| {
-            let rows = cx.needed_lookup::<K, W>(cx.op().inputs[1].op);
-            if grace.is_some_and(|grace| rows.history.is_none_or(|history| history <= grace)) {
-                cx.mistakes.push(format!(
-                    "the join {name:?} has a grace period, and so needs a versioned table with a longer history"
-                ));
-            }
-            let (buffer_name, held) = (format!("{}-Buffer", stores.name), HeldSerde { value: serdes.1.clone(), padded: true });
-            let buffer = grace.map(|_| cx.topology.store(stores.apply(StoreBuilder::key_value(&buffer_name, Bytes, held))));
-            let input = cx.input(0);
-            let mut node = cx.processor("", input);
-            rows.attach(&mut node);
-            let waiting = buffer.zip(grace).map(|(buffer, grace)| Waiting {
-                records: node.attach(&buffer),
-                name: buffer_name,
-                grace: span(grace),
-                clock: Kept::default(),
-                sequence: Kept::default(),
-                earliest: 0,
-            });
-            let processor = TableJoin { rows, serdes, keeps_left, join, waiting };
-            let output = node.build(move || processor.clone());
-            cx.output(output);
-        });
+        let handle = self.handle.graph.add(
+            &name.clone(),
+            Role::Stateful,
+            &[&input.handle, &table.handle],
+            move |cx| {
+                let rows = cx.needed_lookup::<K, W>(cx.op().inputs[1].op);
+                if grace.is_some_and(|grace| rows.history.is_none_or(|history| history <= grace)) {
+                    let need = "a versioned table with a longer history";
+                    cx.mistakes.push(format!("the join {name:?} has a grace, and so needs {need}"));
+                }
+                let (buffer_name, held) = (
+                    format!("{}-Buffer", stores.name),
+                    HeldSerde { value: serdes.1.clone(), padded: true },
+                );
+                let buffer = grace.map(|_| {
+                    cx.topology.store(stores.apply(StoreBuilder::key_value(
+                        &buffer_name,
+                        Bytes,
+                        held,
+                    )))
+                });
+                let input = cx.input(0);
+                let mut node = cx.processor("", input);
+                rows.attach(&mut node);
+                let waiting = buffer.zip(grace).map(|(buffer, grace)| Waiting {
+                    records: node.attach(&buffer),
+                    name: buffer_name,
+                    grace: span(grace),
+                    clock: Kept::default(),
+                    sequence: Kept::default(),
+                    earliest: 0,
+                });
+                let processor = TableJoin { rows, serdes, keeps_left, join, waiting };
+                let output = node.build(move || processor.clone());
+                cx.output(output);
+            },
+        );
         Stream::new(handle, self.key.clone(), MaybeSerde::NONE, false)
     }
 }

@@ -72,26 +72,31 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
         let (parent, key, value) = (self.id(), self.key.known(), self.value.known());
         let handle = self.handle.then(&buffer.name.clone(), Role::Stateful, move |cx| {
             if cx.tables().is_versioned(parent) {
-                cx.mistakes.push(format!(
-                    "{:?} suppresses a versioned table, whose history it would lose: materialize that unversioned first",
-                    buffer.name
-                ));
+                let (name, fix) = (&buffer.name, "materialize that unversioned first");
+                cx.mistakes.push(format!("{name:?} would lose a versioned table's history: {fix}"));
             }
             let serde = || HeldSerde { value: value.clone(), padded: false };
-            let store = StoreBuilder::timers(&format!("{}-store", buffer.name), key.clone(), serde());
+            let store =
+                StoreBuilder::timers(&format!("{}-store", buffer.name), key.clone(), serde());
             let (store, input) = (cx.topology.store(store), cx.input(0));
             let mut node = cx.processor("", input);
             let held = node.attach(&store);
             let (serdes, delay) = ((key.clone(), std::sync::Arc::new(serde()) as _), span(delay));
             let (clock, earliest, size) = (Kept::default(), Millis::MIN, Size::default());
-            let suppress = Suppress { held, serdes, buffer, delay, window_end, clock, earliest, size };
+            let suppress =
+                Suppress { held, serdes, buffer, delay, window_end, clock, earliest, size };
             let updates = node.build(move || suppress.clone());
             let derived = cx.lookup::<K, V>(parent).map(|rows| {
                 let stores = [&rows.stores[..], &[AnyStore::from(&store)]].concat();
-                Lookup::new(stores, None, move |stores, key, _| match stores.open(held).get(key)? {
-                    // When the row that was last let go had its time is not kept.
-                    Some(waiting) => Ok(waiting.value.prior.map(|value| Timestamped { value, timestamp: at(-1) })),
-                    None => rows.get(stores, key, None),
+                Lookup::new(stores, None, move |stores, key, _| {
+                    match stores.open(held).get(key)? {
+                        // When the row that was last let go had its time is not kept.
+                        Some(waiting) => Ok(waiting
+                            .value
+                            .prior
+                            .map(|value| Timestamped { value, timestamp: at(-1) })),
+                        None => rows.get(stores, key, None),
+                    }
                 })
             });
             finish_table(cx, updates, key, derived);
@@ -105,7 +110,8 @@ impl<K: Data, V: Data, VS: HasSerde> Table<Windowed<K>, V, VS> {
     pub fn suppress_until_window_closes(&self, buffer: impl Into<Buffer>) -> Self {
         let (buffer, graph) = (buffer.into(), &self.handle.graph);
         if buffer.emits_early {
-            graph.mistake(format!("{:?} gives final results, and so cannot emit early: let it fail, or remove its bound", buffer.name));
+            let (name, fix) = (&buffer.name, "let it fail, or remove its bound");
+            graph.mistake(format!("{name:?} gives final results, and cannot emit early: {fix}"));
         }
         if self.closes_after.is_none() {
             graph.mistake(format!(

@@ -182,7 +182,10 @@ impl TopologyBuilder {
         value: impl Serde<Item = V>,
     ) {
         let Repartition { name, sink, .. } = repartition.into();
-        let reads = |node: &Draft| matches!(&node.role, Role::Source(SourcePlan { subscription: Subscription::Repartition { name: other, .. }, .. }) if *other == name);
+        let reads = |node: &Draft| {
+            let Role::Source(source) = &node.role else { return false };
+            matches!(&source.subscription, Subscription::Repartition { name: it, .. } if *it == name)
+        };
         if !self.nodes.iter().any(reads) {
             self.mistakes.push(format!("there is no repartition {name:?} to feed: add that first"));
         }

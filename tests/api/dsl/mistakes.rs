@@ -74,6 +74,10 @@ fn joins_and_buffers_that_cannot_work() {
             .count("n")
             .suppress_until_window_closes(buffer)
     });
+    refused(&["\"held\"", "unversioned"], |_, it| {
+        let rows = it.to_table("t").materialize(Materialized::named("v").versioned(ms(1)));
+        _ = rows.suppress_for(ms(1), "held")
+    });
     refused(&["one topic"], |builder, _| _ = builder.table(Source::pattern(".*"), Utf8, Utf8));
     refused(&["another builder"], |_, it| _ = it.merge(&stream(&StreamsBuilder::new(), "other")));
 }

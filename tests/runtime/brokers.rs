@@ -63,7 +63,7 @@ impl OwnBroker {
 async fn an_unreachable_broker_is_an_error_at_start() {
     let bed = OwnBroker::new().bed();
     let (topology, _) = counting("in", "out", counts_store());
-    let error = within(bed.try_start(&topology, |config| config.set("start.timeout.ms", 5000)))
+    let error = within(bed.try_start(&topology, |config| config.set("start.timeout.ms", 1000)))
         .await
         .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable);

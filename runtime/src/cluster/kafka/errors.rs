@@ -100,6 +100,7 @@ pub(super) struct Listener(Mutex<Complaints>);
 struct Complaints {
     latest: Option<String>,
     warned: Option<Instant>,
+    has_logged: bool,
 }
 
 impl Listener {
@@ -110,10 +111,16 @@ impl Listener {
     pub fn take_complaint(&self) -> Option<String> {
         self.complaints().latest.take()
     }
+
+    /// Whether there has been a log line since the last call.
+    pub fn take_has_logged(&self) -> bool {
+        std::mem::take(&mut self.complaints().has_logged)
+    }
 }
 
 impl ClientContext for Listener {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.complaints().has_logged = true;
         match level {
             // A connection failure comes to `error` as well.
             _ if facility == "FAIL" => tracing::debug!(target: "librdkafka", facility, "{message}"),

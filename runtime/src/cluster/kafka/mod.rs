@@ -49,8 +49,8 @@ fn new_consumer(settings: &ClientConfig) -> Result<KafkaConsumer> {
 
 /// Serves a consumer's logs and errors, which would otherwise pile up.
 fn serve_events(consumer: &KafkaConsumer) {
-    // A log line ends a poll as an empty queue does, so a little time is needed to get past them.
-    while consumer.poll(Duration::from_micros(100)).is_some() {}
+    // A log line ends a poll just as an empty queue does.
+    while consumer.poll(Duration::ZERO).is_some() || consumer.context().take_has_logged() {}
 }
 
 fn partition_list<'a>(

@@ -103,7 +103,8 @@ pub use millbeck_processor::{
     TestDriverBuilder,
 };
 pub use millbeck_runtime::{
-    Application, Config, ConfigBuilder, Fault, Guarantee, MemoryCluster, RestoreProgress, Stats,
+    Application, Config, ConfigBuilder, Fault, Guarantee, InstanceMetadata, MemoryCluster,
+    Metadata, RestoreProgress, State, Stats,
 };
 
 /// Streams and tables, which compile to a [`Topology`]. Start at [`StreamsBuilder`](dsl::StreamsBuilder).

@@ -1,6 +1,7 @@
 //! The input, and the check of each run's output against it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -18,10 +19,10 @@ use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use crate::job::{INPUT, TTL, Workload};
 
-const PARTITIONS: i32 = 4;
+pub const PARTITIONS: i32 = 4;
 const KEYS: u64 = 10_000;
 const START: i64 = 1_700_000_000_000;
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What is known of the input, and so of every right output.
 pub struct Input {
@@ -126,6 +127,28 @@ impl Broker {
         Ok(Input { warm: Some(keys as i64), expiring: keys as i64, ..input })
     }
 
+    /// Every key once.
+    pub fn fill_once(&self, topic: &str, keys: u64) -> Result<Input> {
+        self.write(topic, timed(shuffled(keys)), 0)
+    }
+
+    /// Adds records for keys drawn at random, at a steady rate, for as long as `going` says.
+    pub fn trickle(
+        &self,
+        input: &mut Input,
+        keys: u64,
+        per_second: u64,
+        going: &AtomicBool,
+    ) -> Result<()> {
+        let began = Instant::now();
+        let paced = drawn(keys, u64::MAX).zip(0..).map(|(number, index)| {
+            let due = Duration::from_micros(index * 1_000_000 / per_second);
+            std::thread::sleep(due.saturating_sub(began.elapsed()));
+            (number, millbeck::Timestamp::now().as_millis())
+        });
+        self.append(input, paced.take_while(|_| going.load(Ordering::Relaxed)), 0, "5")
+    }
+
     fn write(
         &self,
         topic: &str,
@@ -133,21 +156,32 @@ impl Broker {
         value_bytes: usize,
     ) -> Result<Input> {
         self.create_topic(topic)?;
-        let mut config = self.config.clone();
-        let producer: BaseProducer = config
-            .set("enable.idempotence", "true")
-            .set("linger.ms", "50")
-            .set("batch.size", "262144")
-            .create()?;
         let (ends, counts) = (vec![0; PARTITIONS as usize], Vec::new());
         let mut input =
             Input { topic: topic.into(), ends, warm: None, expiring: 0, checksum: 0, counts };
+        self.append(&mut input, records, value_bytes, "50")?;
+        Ok(input)
+    }
+
+    fn append(
+        &self,
+        input: &mut Input,
+        records: impl Iterator<Item = (u64, i64)>,
+        value_bytes: usize,
+        linger_ms: &str,
+    ) -> Result<()> {
+        let mut config = self.config.clone();
+        let producer: BaseProducer = config
+            .set("enable.idempotence", "true")
+            .set("linger.ms", linger_ms)
+            .set("batch.size", "262144")
+            .create()?;
         let (mut random, mut value) = (StdRng::seed_from_u64(3), vec![0; value_bytes]);
         for (number, timestamp) in records {
             let key = key(number);
             random.fill(&mut value[..]);
             let partition = partition_of(&key);
-            let mut record = BaseRecord::to(topic)
+            let mut record = BaseRecord::to(&input.topic)
                 .partition(partition)
                 .timestamp(timestamp)
                 .key(&key)
@@ -158,12 +192,14 @@ impl Broker {
                 record = returned;
             }
             input.ends[partition as usize] += 1;
+            if input.ends[partition as usize] % 100 == 0 {
+                producer.poll(Duration::ZERO);
+            }
             input.checksum =
                 input.checksum.wrapping_add(fingerprint(partition, &key, &value, timestamp));
             *slot(&mut input.counts, number).get_or_insert(0) += 1;
         }
-        producer.flush(TIMEOUT)?;
-        Ok(input)
+        Ok(producer.flush(TIMEOUT)?)
     }
 
     /// A consumer that can see the group's offsets, and is connected already.
@@ -208,8 +244,8 @@ impl Observer {
             .collect())
     }
 
-    pub fn await_last_commit(&self, input: &Input) -> Result<()> {
-        let deadline = Instant::now() + TIMEOUT;
+    pub fn await_last_commit(&self, input: &Input, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
         while !self
             .committed(&input.topic)?
             .into_iter()
@@ -217,6 +253,24 @@ impl Observer {
         {
             ensure!(Instant::now() < deadline, "the last offsets were not committed");
             std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+
+    /// Tells `arrived` the partition of each record that is committed from now on, for as long as `going` says.
+    pub fn watch(
+        &self,
+        topic: &str,
+        going: &AtomicBool,
+        mut arrived: impl FnMut(usize),
+    ) -> Result<()> {
+        let mut partitions = all_partitions(topic)?;
+        partitions.set_all_offsets(Offset::End)?;
+        self.0.assign(&partitions)?;
+        while going.load(Ordering::Relaxed) {
+            if let Some(Ok(message)) = self.0.poll(Duration::from_millis(100)) {
+                arrived(message.partition() as usize);
+            }
         }
         Ok(())
     }

@@ -17,6 +17,10 @@ pub enum Workload {
     /// Count 2 and 20 million keys, and expire them by TTL
     #[value(name = "count-20m")]
     Count20m,
+    /// The gap in output when an instance with a standby is closed or killed
+    Failover,
+    /// Place 10,000 tasks on 200 instances
+    Placement,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -33,9 +37,12 @@ pub fn name(value: &impl ValueEnum) -> String {
 /// Of the keys that expire. The records that make them do so are dated twice this later.
 pub const TTL: Duration = Duration::from_secs(86_400);
 
+/// Of both sides of `failover`.
+pub const SESSION_TIMEOUT: Duration = Duration::from_secs(10);
+
 pub const INPUT: &str = "input";
 
-/// The arguments of every side, in this order. Java takes all but the options.
+/// The arguments of every side, in this order.
 #[derive(Clone, clap::Args)]
 pub struct Job {
     pub workload: Workload,
@@ -66,12 +73,10 @@ impl Job {
             self.application_id.clone(),
             state_dir,
         ];
-        let options = self.warm.map(|warm| {
-            let Self { input, expiring, .. } = self;
-            [format!("--input={input}"), format!("--warm={warm}"), format!("--expiring={expiring}")]
-        });
+        let options = [format!("--input={}", self.input), format!("--expiring={}", self.expiring)];
+        let warm = self.warm.map(|warm| format!("--warm={warm}"));
         let ends = self.ends.iter().map(i64::to_string);
-        fixed.into_iter().chain(ends).chain(options.into_iter().flatten()).collect()
+        fixed.into_iter().chain(ends).chain(options).chain(warm).collect()
     }
 
     /// The input records, and the keys that expire.

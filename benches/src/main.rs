@@ -2,12 +2,15 @@
 
 mod compare;
 mod data;
+mod failover;
 mod floor;
 mod job;
 mod large;
 mod measure;
 mod ours;
+mod placement;
 mod point_fetch;
+mod process;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -38,7 +41,7 @@ enum Runner {
 
 #[derive(clap::Args)]
 struct Options {
-    /// The workloads to run [default: all but count-20m, which is slow]
+    /// The workloads to run [default: all but count-20m and failover, which are slow]
     #[arg(value_name = "WORKLOAD")]
     workloads: Vec<Workload>,
     /// Print one line of JSON per workload and guarantee
@@ -73,7 +76,7 @@ fn main() -> Result<()> {
 fn run(options: &Options) -> Result<()> {
     let harness =
         Harness { broker: Broker::new(&options.broker), classpath: options.classpath.clone() };
-    let usual = [Workload::Map, Workload::Count, Workload::PointFetch];
+    let usual = [Workload::Map, Workload::Count, Workload::PointFetch, Workload::Placement];
     let workloads = if options.workloads.is_empty() { &usual[..] } else { &options.workloads };
     let compared = workloads.iter().filter(|it| matches!(it, Workload::Map | Workload::Count));
     compare::run(&harness, options, &Vec::from_iter(compared.copied()))?;
@@ -82,6 +85,12 @@ fn run(options: &Options) -> Result<()> {
     }
     if workloads.contains(&Workload::Count20m) {
         large::run(&harness, options)?;
+    }
+    if workloads.contains(&Workload::Placement) {
+        placement::run(options)?;
+    }
+    if workloads.contains(&Workload::Failover) {
+        failover::run(&harness, options)?;
     }
     Ok(())
 }

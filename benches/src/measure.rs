@@ -1,23 +1,17 @@
-//! One run of one side, as a process of its own that is measured from outside. Linux only.
+//! One run of one side, as a process of its own that is measured from outside.
 
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::Serialize;
 
-use crate::data::{Broker, Input};
+use crate::data::{Broker, Input, TIMEOUT};
 use crate::job::{Guarantee, Job, Workload, name};
-
-/// `/proc` counts CPU time in hundredths of a second, whatever the kernel's own tick.
-const MICROS_PER_TICK: f64 = 10_000.0;
-const PATIENCE: Duration = Duration::from_secs(1200);
-const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
+use crate::process::Process;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
@@ -72,17 +66,7 @@ impl Harness {
         static RUNS: AtomicU32 = AtomicU32::new(0);
         let state = tempfile::tempdir()?;
         let id = format!("run-{}", RUNS.fetch_add(1, Ordering::Relaxed));
-        let job = Job {
-            workload,
-            guarantee,
-            broker: self.broker.address.clone(),
-            application_id: id.clone(),
-            state_dir: state.path().to_owned(),
-            ends: input.ends.clone(),
-            input: input.topic.clone(),
-            warm: input.warm,
-            expiring: input.expiring,
-        };
+        let job = self.job(&id, state.path(), input, workload, guarantee);
         self.broker.create_topic(&id)?;
         let observer = self.broker.observer(&id)?;
 
@@ -91,7 +75,7 @@ impl Harness {
         let (began, cpu_before) = (Instant::now(), process.cpu_micros()?);
         let mut disk = Vec::new();
         process.await_line_while("done", || disk.push(disk_mb(state.path())))?;
-        observer.await_last_commit(input)?;
+        observer.await_last_commit(input, TIMEOUT)?;
         if input.expiring > 0 {
             process.await_line("closed")?;
         }
@@ -112,7 +96,28 @@ impl Harness {
         Ok(figures)
     }
 
-    fn command(&self, side: Side) -> Result<Command> {
+    pub fn job(
+        &self,
+        id: &str,
+        state_dir: &Path,
+        input: &Input,
+        workload: Workload,
+        guarantee: Guarantee,
+    ) -> Job {
+        Job {
+            workload,
+            guarantee,
+            broker: self.broker.address.clone(),
+            application_id: id.to_owned(),
+            state_dir: state_dir.to_owned(),
+            ends: input.ends.clone(),
+            input: input.topic.clone(),
+            warm: input.warm,
+            expiring: input.expiring,
+        }
+    }
+
+    pub fn command(&self, side: Side) -> Result<Command> {
         let java = ["-cp", &self.classpath, "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"];
         let (program, arguments) = match side {
             Side::Millbeck => (std::env::current_exe()?, vec!["side", "millbeck"]),
@@ -135,64 +140,5 @@ fn disk_mb(path: &Path) -> f64 {
     match std::fs::read_dir(path) {
         Ok(entries) => entries.flatten().map(|entry| disk_mb(&entry.path())).sum(),
         Err(_) => path.metadata().map_or(0.0, |file| file.blocks() as f64 / 2048.0),
-    }
-}
-
-/// A child that is killed when this is dropped.
-struct Process {
-    child: Child,
-    lines: mpsc::Receiver<String>,
-}
-
-impl Process {
-    fn spawn(command: &mut Command) -> Result<Self> {
-        let mut child = command.stdout(Stdio::piped()).spawn()?;
-        let output = BufReader::new(child.stdout.take().context("no pipe")?);
-        let (sender, lines) = mpsc::sync_channel(16);
-        std::thread::spawn(move || {
-            output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
-        });
-        Ok(Self { child, lines })
-    }
-
-    /// What follows `word` on the next line.
-    fn await_line(&self, word: &str) -> Result<String> {
-        self.await_line_while(word, || ())
-    }
-
-    /// The same, with a call to `sample` now and then.
-    fn await_line_while(&self, word: &str, mut sample: impl FnMut()) -> Result<String> {
-        let deadline = Instant::now() + PATIENCE;
-        let line = loop {
-            match self.lines.recv_timeout(SAMPLE_INTERVAL) {
-                Err(mpsc::RecvTimeoutError::Timeout) if Instant::now() < deadline => sample(),
-                line => break line.with_context(|| format!("the side never said {word:?}"))?,
-            }
-        };
-        ensure!(line.starts_with(word), "the side said {line:?} instead of {word:?}");
-        Ok(line[word.len()..].trim().to_owned())
-    }
-
-    fn cpu_micros(&self) -> Result<f64> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
-        let (_, after_name) = stat.rsplit_once(')').context("unknown /proc format")?;
-        let user_and_system = after_name.split_whitespace().skip(11).take(2);
-        Ok(user_and_system.map(str::parse::<f64>).sum::<Result<f64, _>>()? * MICROS_PER_TICK)
-    }
-
-    fn peak_rss_mb(&self) -> Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let peak = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:"))
-            .context("unknown /proc format")?;
-        Ok(peak.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }

@@ -7,16 +7,18 @@ use millbeck::{
     Application, Change, Config, Context, KeyValue, Processor, Record, Result, StoreBuilder,
     Topology, Ttl,
 };
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
-use crate::job::{Job, Progress, TTL, Workload, name};
+use crate::job::{Job, Progress, SESSION_TIMEOUT, TTL, Workload, name};
 
 type Raw = Record<Vec<u8>, Vec<u8>>;
 
 /// Reports progress, and asks for the last commit rather than idle until its interval is over.
 #[derive(Clone)]
 struct Meter {
-    progress: Arc<Progress>,
+    /// `None` for a workload that has no end.
+    progress: Option<Arc<Progress>>,
     ends: Vec<i64>,
     uncounted: i64,
     all_expired: Arc<Notify>,
@@ -24,11 +26,10 @@ struct Meter {
 
 impl Meter {
     fn note(&mut self, ctx: &mut Context<'_, impl Processor>) {
+        let Some(progress) = &self.progress else { return };
         self.uncounted += 1;
         let last = ctx.origin().is_some_and(|at| at.offset + 1 == self.ends[at.partition as usize]);
-        if (last || self.uncounted == 1000)
-            && self.progress.add(std::mem::take(&mut self.uncounted))
-        {
+        if (last || self.uncounted == 1000) && progress.add(std::mem::take(&mut self.uncounted)) {
             ctx.request_commit();
         }
     }
@@ -58,7 +59,9 @@ impl Processor for Count {
 
     fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
         ctx.on_change(self.counts, |this, ctx, change: Record<_, Change<i64>>| {
-            if change.value.new.is_none() && this.meter.progress.add(1) {
+            if change.value.new.is_none()
+                && this.meter.progress.as_ref().is_some_and(|it| it.add(1))
+            {
                 this.meter.all_expired.notify_one();
             }
             ctx.forward(change.map_value(|count| count.new.unwrap_or(0)))
@@ -75,7 +78,7 @@ impl Processor for Count {
 
 fn topology(job: &Job, all_expired: Arc<Notify>) -> Result<Topology> {
     let mut builder = Topology::builder();
-    let progress = Arc::new(Progress::new(job));
+    let progress = (job.workload != Workload::Failover).then(|| Arc::new(Progress::new(job)));
     let meter = Meter { progress, ends: job.ends.clone(), uncounted: 0, all_expired };
     let input = builder.source(&*job.input, Bytes, Bytes);
     match job.workload {
@@ -105,16 +108,46 @@ pub fn run(job: Job) -> Result<()> {
     let config = Config::builder(&job.application_id)
         .bootstrap_servers(&job.broker)
         .state_dir(&job.state_dir);
-    let config = config.set("processing.guarantee", name(&job.guarantee)).build()?;
+    let mut config = config.set("processing.guarantee", name(&job.guarantee));
+    if job.workload == Workload::Failover {
+        config = config.standby_replicas(1).session_timeout(SESSION_TIMEOUT);
+    }
+    let config = config.build()?;
     // One worker, as Java has one stream thread.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     runtime.block_on(async {
         let all_expired = Arc::new(Notify::new());
         let application = Application::start(topology(&job, all_expired.clone())?, config).await?;
+        if job.workload == Workload::Failover {
+            return report_until_terminated(application).await;
+        }
         // A sweep moves no offset, so only a close shows that its last tombstone is committed.
         application.run_until(all_expired.notified()).await?;
         println!("closed");
         std::future::pending().await
     })
+}
+
+/// Prints its active tasks, its copies of tasks and their highest lag, twice a second.
+async fn report_until_terminated(application: Application) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    loop {
+        let own = application.metadata().instances.into_iter().filter(|it| it.is_local);
+        let lags = Vec::from_iter(
+            own.flat_map(|it| it.active.into_values().chain(it.standby.into_values())).flatten(),
+        );
+        println!(
+            "status {} {} {}",
+            application.tasks().len(),
+            lags.len(),
+            lags.iter().max().unwrap_or(&0)
+        );
+        tokio::select! {
+            () = tokio::time::sleep(std::time::Duration::from_millis(500)) => {}
+            _ = terminate.recv() => break,
+            _ = application.failed() => break,
+        }
+    }
+    Ok(application.close().await?)
 }

@@ -1,7 +1,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-/// One partition of one sub-topology: the unit of work and of state. Shown as `0_3`.
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// One partition of one sub-topology: the unit of work and of state. Shown and serialized as `0_3`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct TaskId {
@@ -15,6 +17,25 @@ impl TaskId {
     /// The task for `partition` of `sub_topology`.
     pub const fn new(sub_topology: u32, partition: u32) -> Self {
         Self { sub_topology, partition }
+    }
+
+    /// Reads what `Display` writes.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (sub_topology, partition) = text.split_once('_')?;
+        Some(Self::new(sub_topology.parse().ok()?, partition.parse().ok()?))
+    }
+}
+
+impl Serialize for TaskId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for TaskId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        Self::parse(&text).ok_or_else(|| de::Error::custom(format!("{text:?} is not a task's id")))
     }
 }
 

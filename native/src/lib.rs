@@ -273,6 +273,12 @@ impl GroupMetadata {
         unsafe { string(c::rd_kafka_consumer_group_metadata_member_id(self.0.0)) }
     }
 
+    /// The number of the group's latest rebalance that the consumer took part in, or -1.
+    pub fn generation(&self) -> i32 {
+        // SAFETY: the metadata is alive.
+        unsafe { c::rd_kafka_consumer_group_metadata_generation_id(self.0.0) }
+    }
+
     /// Adds `offsets` to the producer's open transaction, under exactly this metadata.
     pub fn send_offsets<C: ClientContext>(
         &self,

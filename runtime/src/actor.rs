@@ -15,6 +15,7 @@ use tokio::sync::{mpsc, watch};
 use crate::blocking::thread_gone;
 use crate::checkpoint::{Budget, Checkpoints};
 use crate::cluster::{Consumer, Feed};
+use crate::copies;
 use crate::instance::Instance;
 use crate::query::Query;
 use crate::restore::Restore;
@@ -35,54 +36,49 @@ pub(crate) struct Local {
     pub latest: Latest,
 }
 
-/// What the actors of one round have in common.
-#[derive(Clone)]
+/// What the actors and standbys of one round have in common.
 pub(crate) struct Stage {
     pub instance: Arc<Instance>,
     pub topics: Arc<Topics>,
     pub input: Arc<dyn Consumer>,
+    pub changelogs: Arc<dyn Consumer>,
     pub writer: mpsc::Sender<ToWriter>,
-    /// Each actor reports at most once.
+    /// Each reports at most once.
     pub failures: mpsc::UnboundedSender<(TaskId, Failure)>,
-    pub orders: watch::Receiver<Order>,
-    pub budget: Budget,
-    /// The output that a task may hold before its input is held back.
-    pub output_limit: usize,
 }
 
-/// Takes the task over, after its pause if it is being restarted, and runs it until the writer ends or it fails.
+/// Takes the task over, after its pause if it is being restarted, and runs it until it is ordered to
+/// finish, the writer ends, or it fails. Tells whether all that it did is known to be committed.
 pub(crate) async fn run(
-    stage: Stage,
+    stage: Arc<Stage>,
     id: TaskId,
     mut local: Local,
-    changelogs: Arc<dyn Consumer>,
+    orders: watch::Receiver<Order>,
     not_before: Option<tokio::time::Instant>,
-) -> Local {
+) -> (Local, bool) {
     let Local { state, checkpoints, latest } = &mut local;
-    let (instance, topics, budget) = (&*stage.instance, &*stage.topics, stage.budget);
+    let (instance, topics) = (&*stage.instance, &*stage.topics);
     let takeover = async {
         if let Some(restart) = not_before {
             tokio::time::sleep_until(restart).await;
             // If the task fails again, the others lose only what they do from now on.
             instance.commit_wanted.notify_one();
         }
-        let restore = Restore { instance, topics, task: Some(id), budget, state, checkpoints };
-        Takeover { task: id, restore, changelogs: &*changelogs, inputs: &*stage.input, latest }
-            .run()
-            .await
+        let restore = Restore { instance, topics, task: Some(id), state, checkpoints };
+        let (changelogs, inputs) = (&*stage.changelogs, &*stage.input);
+        Takeover { task: id, restore, changelogs, inputs, latest }.run().await
     };
     let starts = tokio::select! {
         biased;
-        () = ordered(stage.orders.clone(), Order::Finish) => None,
-        starts = takeover => Some(starts),
+        () = ordered(orders.clone(), Order::Finish) => return (local, true),
+        starts = takeover => starts,
     };
     match starts {
-        Some(Ok(starts)) => Actor::run(stage, id, local, starts).await,
-        Some(Err(error)) => {
+        Ok(starts) => Actor::run(stage, id, local, starts, orders).await,
+        Err(error) => {
             let _ = stage.failures.send((id, error.in_task(id).into()));
-            local
+            (local, false)
         }
-        None => local,
     }
 }
 
@@ -91,10 +87,12 @@ struct Sealed {
     positions: Vec<(TopicPartition, Position)>,
     caught_up: Vec<TopicPartition>,
     unfinished: bool,
+    last: bool,
 }
 
 struct Actor {
-    stage: Stage,
+    stage: Arc<Stage>,
+    budget: Budget,
     id: TaskId,
     task: Task,
     checkpoints: Checkpoints,
@@ -107,17 +105,21 @@ struct Actor {
     /// Held from the seal of an epoch that has put work off, to the commit of one that has not.
     unfinished: Option<Arc<()>>,
     asked_for_commit: bool,
-    /// The last barrier has passed.
-    finished: bool,
+    paused: bool,
+    /// It takes no more input, and its next epoch is its last.
+    finishing: bool,
+    /// That one has been committed.
+    settled: bool,
 }
 
 impl Actor {
     async fn run(
-        stage: Stage,
+        stage: Arc<Stage>,
         id: TaskId,
         Local { state, checkpoints, latest }: Local,
         starts: Vec<Start>,
-    ) -> Local {
+        orders: watch::Receiver<Order>,
+    ) -> (Local, bool) {
         let graph = stage.instance.topology.sub_topologies()[id.sub_topology as usize].clone();
         let (settings, globals) =
             (stage.instance.config.task.clone(), stage.instance.globals.clone());
@@ -133,6 +135,7 @@ impl Actor {
         // Until it is committed, only this process knows where `latest` started.
         outbox.extend((!latest.is_empty()).then_some(ToWriter::CommitWanted));
         let mut actor = Self {
+            budget: checkpoints.budget(),
             stage,
             id,
             task,
@@ -143,12 +146,15 @@ impl Actor {
             sealed: None,
             unfinished: None,
             asked_for_commit: false,
-            finished: false,
+            paused: false,
+            finishing: false,
+            settled: false,
         };
 
-        if let Err(failure) = actor.work().await {
+        if let Err(failure) = actor.work(orders).await {
             let _ = actor.stage.failures.send((id, failure));
         }
+        actor.stage.instance.registry.unregister(id);
         // The commit in flight may still succeed, and a store with no changelog has no other copy of it.
         actor.outbox.clear();
         while actor.sealed.is_some()
@@ -159,16 +165,20 @@ impl Actor {
             }
         }
         actor.publish_counts();
-        Local { state: actor.task.close(), checkpoints: actor.checkpoints, latest }
+        (Local { state: actor.task.close(), checkpoints: actor.checkpoints, latest }, actor.settled)
     }
 
-    async fn work(&mut self) -> Result<(), Failure> {
+    async fn work(&mut self, orders: watch::Receiver<Order>) -> Result<(), Failure> {
+        copies::note(&self.stage.instance, self.id, self.task.state(), true);
         self.task.init(Timestamp::now())?;
         self.note_unfinished();
         let mut queries: mpsc::Receiver<Query> = self.stage.instance.registry.register(self.id);
         let (deadline, deadlines) = watch::channel(None);
         let mut timer = std::pin::pin!(timer_stream(deadlines));
+        let mut dismissed = std::pin::pin!(ordered(orders, Order::Finish));
+        let mut paused = self.stage.instance.paused.subscribe();
         let (mut more, mut worked) = (true, Duration::ZERO);
+        self.paused = *paused.borrow_and_update();
         loop {
             let open = self.takes_input();
             let next_deadline = self.task.next_deadline().filter(|_| open);
@@ -184,6 +194,8 @@ impl Actor {
                     Some(ToTask::Committed(ends)) => self.committed(ends.as_deref()),
                     None => return Ok(()),
                 },
+                () = &mut dismissed, if !self.finishing => self.finishing = true,
+                Ok(()) = paused.changed() => self.paused = *paused.borrow_and_update(),
                 permit = self.stage.writer.clone().reserve_owned(), if to_send => {
                     let Ok(permit) = permit else { return Ok(()) };
                     let message = self.outbox.pop_front();
@@ -196,6 +208,7 @@ impl Actor {
                 _ = timer.next() => {}
             }
             let began = Instant::now();
+            self.budget = self.checkpoints.budget();
             more = !self.takes_input() || self.slice(began).await?;
             self.relieve_pressure();
             worked += began.elapsed();
@@ -208,9 +221,9 @@ impl Actor {
 
     #[inline]
     fn takes_input(&self) -> bool {
-        !self.finished
-            && self.task.output_bytes() < self.stage.output_limit
-            && !self.stage.budget.is_spent(self.task.state())
+        !(self.finishing || self.paused)
+            && self.task.output_bytes() < self.budget.output_bytes
+            && !self.budget.is_spent(self.task.state())
     }
 
     /// Gives each hungry input what its feed has. Ready if any got something.
@@ -264,13 +277,14 @@ impl Actor {
     }
 
     fn relieve_pressure(&mut self) {
-        let wanted =
-            self.task.commit_requested() || self.stage.budget.wants_commit(self.task.state());
+        let wanted = self.task.commit_requested()
+            || self.budget.wants_commit(self.task.state())
+            || (self.finishing && !self.settled);
         if wanted && !self.asked_for_commit && self.sealed.is_none() {
             self.asked_for_commit = true;
             self.outbox.push_back(ToWriter::CommitWanted);
         }
-        self.checkpoints.start_if_due(self.task.state_mut(), self.stage.budget);
+        self.checkpoints.start_if_due(self.task.state_mut());
     }
 
     fn note_unfinished(&mut self) -> bool {
@@ -281,22 +295,24 @@ impl Actor {
     }
 
     fn seal(&mut self, last: bool) -> Result<(), Failure> {
-        let epoch = self.task.seal()?;
+        let (epoch, last) = (self.task.seal()?, last || self.finishing);
         self.sealed = Some(Sealed {
             at: Timestamp::now(),
             positions: epoch.positions.clone(),
             caught_up: self.task.caught_up_inputs().cloned().collect(),
             unfinished: self.note_unfinished(),
+            last,
         });
-        self.outbox.push_back(ToWriter::Sealed(self.id, epoch));
-        (self.asked_for_commit, self.finished) = (false, last);
+        self.outbox.push_back(ToWriter::Sealed { task: self.id, epoch, last });
+        (self.asked_for_commit, self.finishing) = (false, last);
         Ok(())
     }
 
     fn committed(&mut self, ends: Option<&HashMap<TopicPartition, i64>>) {
-        let Some(Sealed { at, positions, caught_up, unfinished }) = self.sealed.take() else {
+        let Some(Sealed { at, positions, caught_up, unfinished, last }) = self.sealed.take() else {
             return;
         };
+        self.settled = last;
         self.unfinished.take_if(|_| !unfinished);
         for store in &mut self.task.state_mut().stores {
             store.commit();
@@ -311,6 +327,9 @@ impl Actor {
                 Log::None | Log::Global(_) => continue,
             };
             store.advance_mark(0, position, current.then_some(at));
+        }
+        if ends.is_some() {
+            copies::note(&self.stage.instance, self.id, self.task.state(), true);
         }
     }
 

@@ -1,5 +1,6 @@
 use std::future::Future;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
@@ -9,14 +10,16 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
-use crate::checkpoint::open_disk;
+use crate::checkpoint::{self, Budget, open_disk};
 use crate::cluster::{self, Cluster, is_transient};
 use crate::config::Config;
 use crate::coordinator::Coordinator;
 use crate::instance::{Instance, Stats};
 use crate::layout::control_topic;
+use crate::metadata::Metadata;
+use crate::state::State;
 use crate::topics::Topics;
-use crate::{globals, query};
+use crate::{copies, globals, query};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
@@ -48,9 +51,9 @@ impl Application {
             let cluster = cluster::connect(&config);
             let topics = prepare_topics(&*cluster, &topology, &config).await?;
             let member = cluster.join(&control_topic(&config)).await?;
-            Ok::<_, Error>((cluster, topics, member))
+            Ok::<_, Error>((cluster, topics, member, checkpoint::saved_tasks(&disk).await?))
         };
-        let (cluster, topics, member) = match joined.instrument(span.clone()).await {
+        let (cluster, topics, member, saved) = match joined.instrument(span.clone()).await {
             Ok(joined) => joined,
             Err(error) => {
                 // So that the caller finds the directory unlocked if it tries again.
@@ -59,7 +62,19 @@ impl Application {
             }
         };
         let instance = Arc::new(Instance {
-            layout: watch::Sender::new(topics.layout.clone()),
+            task_budget: watch::Sender::new(Budget::of_task(
+                &config,
+                &topology,
+                &topics.layout,
+                [],
+            )),
+            topics: watch::Sender::new(Arc::new(topics)),
+            hands_over: config.group_instance_id.is_none().into(),
+            paused: Default::default(),
+            state: Default::default(),
+            duties: Default::default(),
+            roster: Default::default(),
+            copies: watch::Sender::new(copies::dormant(saved)),
             topology,
             config,
             cluster,
@@ -73,7 +88,7 @@ impl Application {
             stats: Default::default(),
         });
         let (publisher, outcome) = watch::channel(None);
-        let coordinator = Coordinator::new(instance.clone(), member, topics);
+        let coordinator = Coordinator::new(instance.clone(), member);
         tokio::spawn(
             async move { publisher.send_replace(Some(coordinator.run().await)) }.instrument(span),
         );
@@ -89,14 +104,48 @@ impl Application {
         self.close().await
     }
 
-    /// Commits what has been processed, writes the stores to disk and leaves the group, within
-    /// `close.timeout.ms`.
+    /// Commits what has been processed, hands the tasks over, writes the stores to disk and leaves
+    /// the group, within `close.timeout.ms`. With a `group.instance.id` it keeps its tasks instead,
+    /// which wait for its restart until its session times out.
     ///
     /// Gives the error that had stopped the application, if one had. An error in closing loses
     /// nothing: what was not committed is processed again at the next start.
     pub async fn close(self) -> Result<(), Error> {
         self.instance.close();
         self.ended().await
+    }
+
+    /// As [`close`](Self::close), and hands the tasks over even with a `group.instance.id`: for an
+    /// instance that is not coming back.
+    pub async fn retire(self) -> Result<(), Error> {
+        self.instance.hands_over.store(true, Ordering::Relaxed);
+        self.close().await
+    }
+
+    /// Stops this instance's tasks from processing records and from punctuating. It keeps them,
+    /// commits what they have done, and goes on restoring, following and answering queries.
+    pub fn pause(&self) {
+        self.instance.paused.send_replace(true);
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub fn resume(&self) {
+        self.instance.paused.send_replace(false);
+    }
+
+    /// Whether it is paused.
+    pub fn is_paused(&self) -> bool {
+        *self.instance.paused.borrow()
+    }
+
+    /// What this instance is doing.
+    pub fn state(&self) -> State {
+        *self.instance.state.borrow()
+    }
+
+    /// Every instance, with its active and standby tasks.
+    pub fn metadata(&self) -> Metadata {
+        Metadata::of(&self.instance)
     }
 
     /// Waits for an error that stops the application. It has shut down by then.

@@ -1,6 +1,6 @@
 //! When a task's committed writes go to its file, and the thread that takes them there.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +8,9 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, MaybeDone, maybe_done};
 use millbeck_core::{Error, ErrorKind, TaskId};
+use millbeck_processor::topology::Topology;
 use millbeck_stores::{
-    ByteStore, FileOptions, Load, Log, Mark, Saved, StateDirectory, Storage, TaskState,
+    ByteStore, FileOptions, Load, Log, Marks, Saved, StateDirectory, Storage, TaskState,
 };
 use tempfile::TempDir;
 use tokio::time::Instant;
@@ -18,6 +19,7 @@ use crate::blocking::{Blocking, thread_gone};
 use crate::cluster::Result;
 use crate::config::Config;
 use crate::instance::Instance;
+use crate::layout::Layout;
 
 /// Fields drop in order: the files close before the lock is released.
 pub(crate) struct Files {
@@ -51,6 +53,19 @@ pub(crate) async fn open_disk(config: Arc<Config>) -> Result<Disk> {
     Blocking::spawn("disk", lock).await
 }
 
+/// The tasks that have files in the directory, and where those stand.
+pub(crate) async fn saved_tasks(disk: &Disk) -> Result<BTreeMap<TaskId, Marks>> {
+    disk.call(|files| Ok(files.directory.tasks())).await
+}
+
+/// Deletes a task's files, unless they have been opened again.
+pub(crate) async fn delete_files(instance: &Instance, task: TaskId) -> Result<()> {
+    let delete = move |files: &mut Files| {
+        if files.open.contains_key(&Some(task)) { Ok(()) } else { files.directory.delete(task) }
+    };
+    instance.disk.call(delete).await
+}
+
 /// The bounds on one task's writes in memory. A quarter of `limit` in the open epoch asks for a
 /// commit, half of it committed starts a checkpoint, and all of it holds input back. So whenever
 /// input is held, a commit or a checkpoint is on its way.
@@ -58,32 +73,43 @@ pub(crate) async fn open_disk(config: Arc<Config>) -> Result<Disk> {
 pub(crate) struct Budget {
     limit: Load,
     cache_bytes: usize,
+    /// The output that a task may hold before its input is held back.
+    pub output_bytes: usize,
 }
 
 impl Budget {
     /// The global stores, if there are any, have one of this many parts of the stores' memory.
     const PARTS: usize = 4;
+    /// More output than this, held while the writer is busy, would only add latency.
+    const MOST_OUTPUT: usize = 2 << 20;
 
     fn new(config: &Config, parts: usize, writers: usize, files: usize) -> Self {
         let share = |total: usize, among: usize| total / Self::PARTS * parts / among.max(1);
         let layers = config.budget.layers().min(config.uncommitted_max_bytes.saturating_mul(4));
         let limit =
             Load { bytes: share(layers, writers).max(1), records: config.max_replay_records };
-        Self { limit, cache_bytes: share(config.budget.cache(), files) }
+        Self { limit, cache_bytes: share(config.budget.cache(), files), output_bytes: 0 }
     }
 
-    pub fn of_globals(config: &Config) -> Self {
-        Self::new(config, 1, 1, 1)
-    }
-
-    /// A file's cache cannot shrink, so it leaves room for every task that may come here.
-    pub fn of_task(instance: &Instance, held: &BTreeSet<TaskId>) -> Self {
-        let subs = instance.topology.sub_topologies();
-        let stateful = |tasks: &BTreeSet<TaskId>| {
-            tasks.iter().filter(|task| !subs[task.sub_topology as usize].stores.is_empty()).count()
+    /// For each of the tasks `here`, standbys included. A file's cache cannot shrink, so it leaves
+    /// room for every task that may come.
+    pub fn of_task(
+        config: &Config,
+        topology: &Topology,
+        layout: &Layout,
+        here: impl IntoIterator<Item = TaskId, IntoIter: Clone>,
+    ) -> Self {
+        let has_stores = |task: &TaskId| {
+            !topology.sub_topologies()[task.sub_topology as usize].stores.is_empty()
         };
-        let parts = Self::PARTS - usize::from(!instance.topology.global_stores().is_empty());
-        Self::new(&instance.config, parts, stateful(held), stateful(&instance.layout().tasks()))
+        let (here, files) =
+            (here.into_iter(), layout.tasks().into_iter().filter(has_stores).count());
+        let parts = Self::PARTS - usize::from(!topology.global_stores().is_empty());
+        let output = config.budget.held_output() / here.clone().count().max(1);
+        Self {
+            output_bytes: output.clamp(1, Self::MOST_OUTPUT),
+            ..Self::new(config, parts, here.filter(has_stores).count(), files)
+        }
     }
 
     #[inline]
@@ -107,11 +133,7 @@ pub(crate) struct Checkpoints {
     discarded: bool,
     under_way: MaybeDone<BoxFuture<'static, Result<Vec<Saved>>>>,
     /// When the last checkpoint began, and the marks that it carried.
-    last: (Instant, Vec<Option<Mark>>),
-}
-
-fn marks(state: &TaskState) -> Vec<Option<Mark>> {
-    state.persistent().map(|store| store.mark().cloned()).collect()
+    last: (Instant, Marks),
 }
 
 impl Checkpoints {
@@ -122,18 +144,25 @@ impl Checkpoints {
             opened: false,
             discarded: false,
             under_way: MaybeDone::Gone,
-            last: (Instant::now(), Vec::new()),
+            last: (Instant::now(), Marks::new()),
+        }
+    }
+
+    pub fn budget(&self) -> Budget {
+        match self.task {
+            Some(_) => *self.instance.task_budget.borrow(),
+            None => Budget::new(&self.instance.config, 1, 1, 1),
         }
     }
 
     /// Opens the task's file, if it needs one and that has not been done.
-    pub async fn open(&mut self, state: &mut TaskState, budget: Budget) -> Result<()> {
+    pub async fn open(&mut self, state: &mut TaskState) -> Result<()> {
         let stores: Vec<_> = state.persistent().map(|store| store.spec().clone()).collect();
         if self.opened || stores.is_empty() {
             return Ok(());
         }
         let (task, verify) = (self.task, self.instance.config.verify_state);
-        let options = FileOptions { cache_bytes: budget.cache_bytes, verify };
+        let options = FileOptions { cache_bytes: self.budget().cache_bytes, verify };
         let open = move |files: &mut Files| {
             // An earlier attempt may have opened it after its caller gave up.
             files.open.remove(&task);
@@ -142,15 +171,16 @@ impl Checkpoints {
             Ok(saved)
         };
         state.load(self.instance.disk.call(open).await?);
-        (self.opened, self.last) = (true, (Instant::now(), marks(state)));
+        (self.opened, self.last) = (true, (Instant::now(), state.persistent_marks()));
         Ok(())
     }
 
     fn is_behind(&self, state: &TaskState) -> bool {
-        self.opened && (!state.backlog().committed.is_empty() || marks(state) != self.last.1)
+        self.opened
+            && (!state.backlog().committed.is_empty() || state.persistent_marks() != self.last.1)
     }
 
-    pub fn start_if_due(&mut self, state: &mut TaskState, budget: Budget) {
+    pub fn start_if_due(&mut self, state: &mut TaskState) {
         // Nothing else has the writes of a store with no changelog.
         let unlogged = || {
             state
@@ -161,7 +191,7 @@ impl Checkpoints {
             self.last.0.elapsed() >= self.instance.config.checkpoint_interval
                 && self.is_behind(state)
         };
-        if state.backlog().committed.reaches(budget.limit, 2) || unlogged() || old() {
+        if state.backlog().committed.reaches(self.budget().limit, 2) || unlogged() || old() {
             self.start(state);
         }
     }
@@ -172,22 +202,24 @@ impl Checkpoints {
     }
 
     /// Holds a restore back while its writes fill the budget.
-    pub async fn keep_within(&mut self, state: &mut TaskState, budget: Budget) -> Result<()> {
-        if budget.is_spent(state) || self.written().now_or_never().is_some() {
+    pub async fn keep_within(&mut self, state: &mut TaskState) -> Result<()> {
+        if self.budget().is_spent(state) || self.written().now_or_never().is_some() {
             self.finish(state).await?;
         }
-        self.start_if_due(state, budget);
+        self.start_if_due(state);
         Ok(())
     }
 
     fn start(&mut self, state: &mut TaskState) {
         let Some(checkpoint) = state.begin_checkpoint() else { return };
-        let task = self.task;
+        self.last = (Instant::now(), state.persistent_marks());
+        let (task, marks) = (self.task, self.last.1.clone());
         let save = move |files: &mut Files| {
-            files.open.get(&task).ok_or_else(thread_gone)?.save(&checkpoint)
+            let saved = files.open.get(&task).ok_or_else(thread_gone)?.save(&checkpoint)?;
+            task.inspect(|&task| files.directory.note_marks(task, &marks));
+            Ok(saved)
         };
         self.under_way = maybe_done(Box::pin(self.instance.disk.call(save)));
-        self.last = (Instant::now(), marks(state));
     }
 
     /// Ends when there is a checkpoint for which [`finish`](Self::finish) will not wait.

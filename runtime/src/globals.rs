@@ -9,7 +9,7 @@ use millbeck_stores::TaskState;
 
 use crate::backoff::Backoff;
 use crate::blocking::thread_gone;
-use crate::checkpoint::{Budget, Checkpoints};
+use crate::checkpoint::Checkpoints;
 use crate::cluster::{Consumer, Purpose, Result, is_transient};
 use crate::instance::Instance;
 use crate::restore::{Restore, Tail, apply, read};
@@ -18,7 +18,6 @@ use crate::topics::Topics;
 pub(crate) struct Globals {
     instance: Arc<Instance>,
     topics: Arc<Topics>,
-    budget: Budget,
     /// The stores, until they are loaded and the instance has them.
     loading: Option<TaskState>,
     checkpoints: Checkpoints,
@@ -45,26 +44,20 @@ pub(crate) fn position(
 }
 
 impl Globals {
-    pub fn new(instance: Arc<Instance>, topics: Arc<Topics>) -> Self {
+    pub fn new(instance: Arc<Instance>) -> Self {
         let stores = instance.topology.global_stores().iter();
         let state = TaskState::new(stores.map(|store| store.spec(&instance.config.task, 0)));
-        let (budget, checkpoints) =
-            (Budget::of_globals(&instance.config), Checkpoints::new(instance.clone(), None));
-        Self { instance, topics, budget, loading: Some(state), checkpoints, fault: None }
+        let checkpoints = Checkpoints::new(instance.clone(), None);
+        let topics = instance.topics.borrow().clone();
+        Self { instance, topics, loading: Some(state), checkpoints, fault: None }
     }
 
     /// Runs until the application closes, which a fault that does not pass makes it do.
     pub async fn run(mut self) -> Self {
-        /// However this ends, tasks must not go on with stores that nobody keeps current.
-        struct CloseOnDrop(Arc<Instance>);
-        impl Drop for CloseOnDrop {
-            fn drop(&mut self) {
-                self.0.close();
-            }
-        }
-        let guard = CloseOnDrop(self.instance.clone());
+        let instance = self.instance.clone();
+        let _closer = instance.close_on_drop();
         tokio::select! {
-            () = guard.0.closed() => {}
+            () = instance.closed() => {}
             fault = self.work() => self.fault = Some(fault),
         }
         self
@@ -97,31 +90,30 @@ impl Globals {
     async fn load_and_follow(&mut self) -> Result<Infallible> {
         let instance = self.instance.clone();
         loop {
-            let mut layouts = instance.layout.subscribe();
+            let mut topics = instance.topics.subscribe();
             let (known, partitions) = (instance.layout(), partitions(&instance));
             let count = partitions.iter().map(Vec::len).sum();
             let consumer = instance.cluster.consumer(Purpose::Restore, count).await?;
             self.load(&*consumer, &partitions).await?;
             tokio::select! {
                 outcome = self.follow(&*consumer, &partitions) => return outcome,
-                _ = layouts.wait_for(|layout| layout.globals != known.globals) => {}
+                _ = topics.wait_for(|now| now.layout.globals != known.globals) => {}
             }
         }
     }
 
     async fn load(&mut self, consumer: &dyn Consumer, logs: &[Vec<TopicPartition>]) -> Result<()> {
-        let Self { instance, topics, budget, loading: Some(state), checkpoints, .. } = self else {
+        let Self { instance, topics, loading: Some(state), checkpoints, .. } = self else {
             return Ok(());
         };
-        let mut restore =
-            Restore { instance, topics, task: None, budget: *budget, state, checkpoints };
+        let mut restore = Restore { instance, topics, task: None, state, checkpoints };
         restore.open().await?;
         for (index, partitions) in logs.iter().enumerate() {
             let mut tails = Vec::new();
             for partition in partitions {
                 tails.push(Tail::whole(instance, partition.clone()).await?);
             }
-            restore.store(index, consumer, &tails, tails.len() as u32).await?;
+            restore.store(index, consumer, &tails).await?;
         }
         *self.instance.globals.write() = self.loading.take().unwrap_or_default();
         self.instance.globals_loaded.send_replace(true);
@@ -147,7 +139,7 @@ impl Globals {
         let mut caught_up: Vec<Vec<bool>> = logs.iter().map(|log| vec![false; log.len()]).collect();
         let instance = &*self.instance;
         loop {
-            let spent = self.budget.is_spent(&instance.globals.read());
+            let spent = self.checkpoints.budget().is_spent(&instance.globals.read());
             let idle = tokio::time::sleep(self.checkpoints.idle_check());
             let fetched = tokio::select! {
                 () = self.checkpoints.written() => None,
@@ -166,7 +158,7 @@ impl Globals {
             {
                 let state = &mut *instance.globals.write();
                 self.checkpoints.finish_if_written(state)?;
-                self.checkpoints.start_if_due(state, self.budget);
+                self.checkpoints.start_if_due(state);
             }
             tokio::task::yield_now().await;
         }

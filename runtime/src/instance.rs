@@ -1,5 +1,6 @@
 //! What all parts of one running application share.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use millbeck_core::Drops;
@@ -7,11 +8,15 @@ use millbeck_processor::store::GlobalState;
 use millbeck_processor::topology::Topology;
 use tokio::sync::{Notify, watch};
 
-use crate::checkpoint::Disk;
+use crate::checkpoint::{Budget, Disk};
 use crate::cluster::Cluster;
 use crate::config::Config;
+use crate::copies::Copies;
+use crate::group::{Duties, Roster};
 use crate::layout::Layout;
 use crate::query::Registry;
+use crate::state::State;
+use crate::topics::Topics;
 
 /// What an application has done since it started. Work that is rolled back and done again counts twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +30,8 @@ pub struct Stats {
     pub dropped: Drops,
     /// Changelog records replayed into stores.
     pub restored: u64,
+    /// Changelog records that standbys and warm-ups have followed.
+    pub replicated: u64,
     /// Stores whose local data was of no use, and that were read from their changelogs afresh.
     pub rebuilt_stores: u64,
     /// Times that an input's committed offset was out of range, and `auto.offset.reset` moved it.
@@ -46,7 +53,16 @@ pub(crate) struct Instance {
     pub globals: GlobalState,
     pub globals_loaded: watch::Sender<bool>,
     pub closing: watch::Sender<bool>,
-    pub layout: watch::Sender<Arc<Layout>>,
+    /// Whether closing gives its tasks to others, rather than keep them for its next process.
+    pub hands_over: AtomicBool,
+    pub paused: watch::Sender<bool>,
+    pub state: watch::Sender<State>,
+    pub topics: watch::Sender<Arc<Topics>>,
+    pub duties: watch::Sender<Duties>,
+    pub roster: watch::Sender<Roster>,
+    pub copies: watch::Sender<Copies>,
+    /// Each task's share of the memory, which changes with their number.
+    pub task_budget: watch::Sender<Budget>,
     /// Asks the writer for a commit, from outside the tasks.
     pub commit_wanted: Notify,
     /// Each task that has put work off, which no offset shows, holds a clone.
@@ -64,8 +80,23 @@ impl Instance {
         self.closing.send_replace(true);
     }
 
+    /// For a part without which the others must not go on, however it ends.
+    pub fn close_on_drop(&self) -> impl Drop {
+        struct Closer<'a>(&'a Instance);
+        impl Drop for Closer<'_> {
+            fn drop(&mut self) {
+                self.0.close();
+            }
+        }
+        Closer(self)
+    }
+
     pub fn is_closing(&self) -> bool {
         *self.closing.borrow()
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.is_closing() && self.hands_over.load(Ordering::Relaxed)
     }
 
     pub async fn closed(&self) {
@@ -73,6 +104,6 @@ impl Instance {
     }
 
     pub fn layout(&self) -> Arc<Layout> {
-        self.layout.borrow().clone()
+        self.topics.borrow().layout.clone()
     }
 }

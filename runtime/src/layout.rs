@@ -127,6 +127,11 @@ impl Layout {
         .collect()
     }
 
+    pub fn has(&self, task: TaskId) -> bool {
+        let sub = task.sub_topology as usize;
+        sub < self.inputs.len() && task.partition < self.task_count(sub)
+    }
+
     /// The partitions that a task reads.
     pub fn inputs_of(&self, task: TaskId) -> impl Iterator<Item = (&InputTopic, TopicPartition)> {
         let topics = self.inputs[task.sub_topology as usize]
@@ -241,9 +246,14 @@ impl Layout {
                 add(name, self.task_count(index), &defaults, &settings, list(inputs), keeps);
             }
         }
-        // Short segments, because only closed ones are compacted and every claim reads the topic whole.
-        let own = [("cleanup.policy", "compact"), ("segment.ms", "3600000")]
-            .map(|(key, value)| (key.into(), value.into()));
+        // Short segments, because only closed ones are compacted and each start reads the topic whole.
+        // The lag gives a member time to repeat a report that an older one has overtaken.
+        let own = [
+            ("cleanup.policy", "compact"),
+            ("segment.ms", "3600000"),
+            ("min.compaction.lag.ms", "60000"),
+        ]
+        .map(|(key, value)| (key.into(), value.into()));
         add(control_topic(config), 1, &[], &own.into(), "it always has 1".into(), None);
         for topic in &topics {
             let too_long = |mistake| {

@@ -5,7 +5,7 @@ use millbeck_core::partitioner::partition_for_key;
 use millbeck_core::{Error, ErrorKind, TaskId};
 use millbeck_processor::store::{KeyValue, Store};
 use millbeck_stores::{Now, TaskState, View};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::cluster::Result;
 use crate::instance::Instance;
@@ -17,19 +17,36 @@ pub(crate) type Query = Box<dyn FnOnce(&TaskState, Now) + Send>;
 
 /// The tasks that are restored and running here.
 #[derive(Default)]
-pub(crate) struct Registry(DashMap<TaskId, mpsc::Sender<Query>>);
+pub(crate) struct Registry {
+    tasks: DashMap<TaskId, mpsc::Sender<Query>>,
+    changes: watch::Sender<()>,
+}
 
 impl Registry {
     /// The task counts as live until the receiver is dropped.
     pub fn register(&self, task: TaskId) -> mpsc::Receiver<Query> {
         let (queries, receiver) = mpsc::channel(WAITING_QUERIES);
-        self.0.insert(task, queries);
+        self.tasks.insert(task, queries);
+        self.changes.send_replace(());
         receiver
     }
 
+    pub fn unregister(&self, task: TaskId) {
+        self.tasks.remove(&task);
+        self.changes.send_replace(());
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
     pub fn live_tasks(&self) -> Vec<TaskId> {
-        let mut tasks: Vec<TaskId> =
-            self.0.iter().filter(|entry| !entry.is_closed()).map(|entry| *entry.key()).collect();
+        let mut tasks: Vec<TaskId> = self
+            .tasks
+            .iter()
+            .filter(|entry| !entry.is_closed())
+            .map(|entry| *entry.key())
+            .collect();
         tasks.sort_unstable();
         tasks
     }
@@ -40,7 +57,7 @@ impl Registry {
         task: TaskId,
         read: impl FnOnce(&TaskState, Now) -> T + Send + 'static,
     ) -> Option<T> {
-        let queries = self.0.get(&task)?.clone();
+        let queries = self.tasks.get(&task)?.clone();
         let (reply, answer) = oneshot::channel();
         queries.send(Box::new(move |state, now| drop(reply.send(read(state, now))))).await.ok()?;
         answer.await.ok()

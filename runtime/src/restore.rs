@@ -7,12 +7,13 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
 use millbeck_processor::task::Fetched;
-use millbeck_stores::{ByteStore, Mark, TaskState};
+use millbeck_stores::{ByteStore, Log, Mark, TaskState};
 use tokio::time::timeout;
 
 use crate::blocking::thread_gone;
-use crate::checkpoint::{Budget, Checkpoints};
+use crate::checkpoint::Checkpoints;
 use crate::cluster::{Consumer, Result};
+use crate::copies;
 use crate::instance::Instance;
 use crate::progress::Reporter;
 use crate::topics::Topics;
@@ -41,31 +42,47 @@ pub(crate) struct Restore<'a> {
     pub topics: &'a Topics,
     /// `None` for the global stores.
     pub task: Option<TaskId>,
-    pub budget: Budget,
     pub state: &'a mut TaskState,
     pub checkpoints: &'a mut Checkpoints,
 }
 
 impl Restore<'_> {
     pub async fn open(&mut self) -> Result<()> {
-        self.checkpoints.open(self.state, self.budget).await?;
-        self.checkpoints.finish(self.state).await
+        self.checkpoints.open(self.state).await
     }
 
-    /// Replays `tails`, the partitions of one topic, into a store, which is emptied first if it does
-    /// not fit them. Its keys are spread over `partitions` in all.
+    /// Replays `tails`, the partitions of one topic, into a store.
     pub async fn store(
         &mut self,
         index: usize,
         consumer: &dyn Consumer,
         tails: &[Tail],
-        partitions: u32,
     ) -> Result<()> {
+        let now = Timestamp::now();
+        let starts = self.fit(index, tails).await?;
+        self.replay(index, consumer, tails, starts).await?;
+        let current = tails.iter().all(|tail| tail.end == tail.extent.end);
+        self.state.stores[index].advance_mark(0, None, current.then_some(now));
+        Ok(())
+    }
+
+    /// Ties a store to `tails`, and gives its position in each. It is emptied if it does not fit them.
+    pub async fn fit(&mut self, index: usize, tails: &[Tail]) -> Result<Vec<i64>> {
         let Some(Tail { partition: TopicPartition { topic, .. }, .. }) = tails.first() else {
-            return Ok(());
+            return Ok(Vec::new());
         };
+        let partitions = self.spread().unwrap_or(tails.len() as u32);
         let (store, now) = (&self.state.stores[index], Timestamp::now());
         let log_id = self.topics.info(topic).map_or(0, |info| info.id);
+        // No changelog's partition count guards a store that its input restores.
+        let fed = store
+            .mark()
+            .filter(|mark| mark.log_id == log_id && matches!(store.spec().log, Log::Source(_)));
+        if let Some(error) = fed.and_then(|mark| self.respread(index, mark)) {
+            return Err(error.advise(
+                "Its keys have moved. Write the topic's rows again, and delete the state directory",
+            ));
+        }
         let unfit = unfit(store, log_id, tails, now - self.topics.tombstone_retention(topic));
         if let Some(reason) = unfit {
             let name = &store.spec().name;
@@ -86,10 +103,24 @@ impl Restore<'_> {
             .extend(tails.iter().skip(mark.positions.len()).map(|tail| tail.extent.start));
         let starts = mark.positions.clone();
         self.state.stores[index].set_mark(mark);
-        self.replay(index, consumer, tails, starts).await?;
-        let current = tails.iter().all(|tail| tail.end == tail.extent.end);
-        self.state.stores[index].advance_mark(0, None, current.then_some(now));
-        Ok(())
+        Ok(starts)
+    }
+
+    /// The number of tasks over which the keys of this one's stores are spread.
+    pub fn spread(&self) -> Option<u32> {
+        self.task.map(|task| self.topics.layout.task_count(task.sub_topology as usize))
+    }
+
+    /// An error if the store was filled when that was another number.
+    pub fn respread(&self, index: usize, mark: &Mark) -> Option<Error> {
+        let task = self.task.filter(|_| self.spread() != Some(mark.partitions))?;
+        let message = format!(
+            "the store {:?} was filled from {} partitions, and now {}",
+            self.state.stores[index].spec().name,
+            mark.partitions,
+            crate::layout::list(&self.topics.layout.inputs[task.sub_topology as usize])
+        );
+        Some(Error::new(ErrorKind::Topic, message))
     }
 
     async fn replay(
@@ -110,7 +141,7 @@ impl Restore<'_> {
         });
         let mut feeds = stream::select_all(feeds);
         while let Some(behind) = (0..tails.len()).find(|&place| left(place, &positions) > 0) {
-            let restored = || self.instance.count(|stats| stats.restored);
+            let restored = || self.instance.count(|stats| stats.restored + stats.replicated);
             let before = restored();
             let fetched = match timeout(STALL_TIMEOUT, feeds.next()).await {
                 Ok(fetched) => fetched,
@@ -125,7 +156,8 @@ impl Restore<'_> {
             let records = apply(store, place, &tails[place].partition, &fetched, offsets)?;
             self.instance.count(|stats| stats.restored += records);
             reporter.advance(positions[place].abs_diff(before), records);
-            self.checkpoints.keep_within(self.state, self.budget).await?;
+            self.task.inspect(|&task| copies::note(self.instance, task, self.state, false));
+            self.checkpoints.keep_within(self.state).await?;
             tokio::task::yield_now().await;
         }
         Ok(())

@@ -1,30 +1,26 @@
-//! One unbroken stretch of work on a fixed set of tasks: a writer and its actors, from takeover to stop.
+//! One unbroken stretch of work: a writer, and the actors and standbys that come and go around it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use millbeck_core::{Error, ErrorKind, TaskId};
 use millbeck_processor::store::Backing;
 use millbeck_processor::task::Failure;
-use millbeck_stores::TaskState;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use crate::actor::{self, Local, Stage};
-use crate::checkpoint::{Budget, Checkpoints};
-use crate::cluster::{Consumer, Member, Producer, ProducerSpec, Purpose, Result};
+use crate::cluster::{Member, ProducerSpec, Purpose, Result};
+use crate::group::Term;
 use crate::instance::Instance;
-use crate::ownership::Ownership;
-use crate::topics::Topics;
 use crate::writer::Writer;
+use crate::{copies, standby};
 
-/// The most output that one task holds while the writer is busy. More would only add latency.
-const TASK_OUTPUT_BYTES: usize = 2 << 20;
 const WRITER_INBOX: usize = 2;
 
-/// What the coordinator wants of a round. An order is only ever replaced by a sterner one.
+/// What the coordinator wants of a round, or of one task in it. An order is only ever replaced by a sterner one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Order {
     Run,
@@ -42,126 +38,132 @@ pub(crate) async fn ordered(mut orders: watch::Receiver<Order>, order: Order) {
     let _ = orders.wait_for(|given| *given >= order).await;
 }
 
-/// The clients that a round needs. They are new each time, so nothing of an earlier round lingers.
-pub(crate) struct Clients {
-    producer: Box<dyn Producer>,
-    input: Arc<dyn Consumer>,
-    restore: Arc<dyn Consumer>,
-}
-
-impl Clients {
-    pub async fn connect(
-        instance: &Instance,
-        member: &dyn Member,
-        ownership: &Ownership,
-    ) -> Result<Self> {
-        instance.cluster.confirm_member(&ownership.member_id).await?;
-        let (layout, tasks) = (instance.layout(), &ownership.held);
-        let partitions = tasks.iter().flat_map(|&task| layout.inputs_of(task)).count();
-        let mut stores = instance.topology.sub_topologies().iter().flat_map(|sub| &sub.stores);
-        let tracks = stores.any(|store| matches!(store.backing, Backing::Changelog(_)));
-        let producer =
-            ProducerSpec { transactional_id: ownership.transactional_id.clone(), tracks };
-        Ok(Self {
-            // This settles the previous round's transaction, before any task asks where it stands.
-            producer: member.producer(producer).await?,
-            input: instance.cluster.consumer(Purpose::Input, partitions).await?,
-            restore: instance.cluster.consumer(Purpose::Restore, tasks.len()).await?,
-        })
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Active,
+    Standby,
 }
 
 /// Something that went wrong in a round, and the task in which, if it was in one.
 pub(crate) type Trouble = (Option<TaskId>, Failure);
 
+pub(crate) enum Event {
+    Trouble(Trouble),
+    /// An actor or a standby has ended. Unless it is `settled`, the round cannot go on.
+    Returned {
+        task: TaskId,
+        local: Box<Local>,
+        settled: bool,
+    },
+    /// Everything has ended.
+    Over,
+}
+
 /// Dropping a round cancels its actors.
 pub(crate) struct Round {
+    stage: Arc<Stage>,
     orders: watch::Sender<Order>,
     writer: JoinSet<Result<()>>,
-    actors: JoinSet<(TaskId, Local)>,
+    workers: JoinSet<Event>,
+    /// Each worker's role and its own orders.
+    roles: HashMap<TaskId, (Role, watch::Sender<Order>)>,
     failures: mpsc::UnboundedReceiver<(TaskId, Failure)>,
-    /// Where the actors' stores go when they end.
-    returned: HashMap<TaskId, Local>,
 }
 
 impl Round {
-    /// Starts the writer, and an actor for each task with the stores that `locals` has of it.
-    pub fn start(
-        instance: &Arc<Instance>,
-        topics: &Arc<Topics>,
-        ownership: &Ownership,
-        Clients { producer, input, restore }: Clients,
-        locals: &mut HashMap<TaskId, Local>,
-        not_before: impl Fn(TaskId) -> Option<Instant>,
-    ) -> Self {
-        let tasks: &BTreeSet<TaskId> = &ownership.held;
-        let stores =
-            |task: TaskId| &instance.topology.sub_topologies()[task.sub_topology as usize].stores;
-        let orders = watch::Sender::new(Order::Run);
+    /// Starts the writer. The clients are new each time, so nothing of an earlier round lingers.
+    pub async fn start(instance: &Arc<Instance>, member: &dyn Member, term: &Term) -> Result<Self> {
+        let (cluster, topics) = (&instance.cluster, instance.topics.borrow().clone());
+        cluster.confirm_member(&term.member_id).await?;
+        let mut stores = instance.topology.sub_topologies().iter().flat_map(|sub| &sub.stores);
+        let tracks = stores.any(|store| matches!(store.backing, Backing::Changelog(_)));
+        let transactional_id = term.transactional_id.clone();
+        // Sized for twice an even share. More partitions than that still keep to the allowance.
+        let (tasks, peers) = (topics.layout.tasks(), instance.roster.borrow().len());
+        let likely = |all: usize| all.min((2 * all).div_ceil(peers.max(1)));
+        let inputs = tasks.iter().flat_map(|&task| topics.layout.inputs_of(task)).count();
+        let (producer, input, changelogs) = tokio::try_join!(
+            // This settles the previous round's transaction, before any task asks where it stands.
+            member.producer(ProducerSpec { transactional_id, tracks, control: false }),
+            cluster.consumer(Purpose::Input, likely(inputs)),
+            cluster.consumer(Purpose::Restore, likely(tasks.len())),
+        )?;
+
+        let (orders, mut writer) = (watch::Sender::new(Order::Run), JoinSet::new());
         let (to_writer, inbox) = mpsc::channel(WRITER_INBOX);
-        let (failure_sender, failures) = mpsc::unbounded_channel();
-        let stage = Stage {
-            instance: instance.clone(),
-            topics: topics.clone(),
-            input,
-            writer: to_writer,
-            failures: failure_sender,
-            orders: orders.subscribe(),
-            budget: Budget::of_task(instance, tasks),
-            output_limit: (instance.config.budget.held_output() / tasks.len().max(1))
-                .clamp(1, TASK_OUTPUT_BYTES),
+        let writing = Writer::new(instance.clone(), producer, term.member_id.clone(), inbox);
+        writer.spawn(writing.run(orders.subscribe()).in_current_span());
+        let (reporter, failures) = mpsc::unbounded_channel();
+        let instance = instance.clone();
+        let stage =
+            Stage { instance, topics, input, changelogs, writer: to_writer, failures: reporter };
+        let (stage, workers, roles) = (Arc::new(stage), JoinSet::new(), HashMap::new());
+        Ok(Self { stage, orders, writer, workers, roles, failures })
+    }
+
+    pub fn role(&self, task: TaskId) -> Option<Role> {
+        self.roles.get(&task).map(|&(role, _)| role)
+    }
+
+    /// Starts an actor or a standby for a task that has neither.
+    pub fn hire(
+        &mut self,
+        task: TaskId,
+        role: Role,
+        mut local: Local,
+        not_before: Option<Instant>,
+    ) {
+        let (stage, (sender, orders)) = (self.stage.clone(), watch::channel(Order::Run));
+        self.roles.insert(task, (role, sender));
+        let work = async move {
+            tracing::info!("starting as {role:?}");
+            let (local, settled) = match role {
+                Role::Active => actor::run(stage.clone(), task, local, orders, not_before).await,
+                Role::Standby => {
+                    standby::run(&stage, task, &mut local, orders).await;
+                    (local, true)
+                }
+            };
+            copies::note(&stage.instance, task, &local.state, false);
+            Event::Returned { task, local: Box::new(local), settled }
         };
-        let (mut writer, mut actors) = (JoinSet::new(), JoinSet::new());
-        let writing = Writer::new(instance.clone(), producer, ownership.member_id.clone(), inbox)
-            .run(orders.subscribe());
-        writer.spawn(writing.in_current_span());
-        for &task in tasks {
-            let local = locals.remove(&task).unwrap_or_else(|| Local {
-                state: TaskState::new(
-                    stores(task)
-                        .iter()
-                        .map(|store| store.spec(&instance.config.task, task.partition)),
-                ),
-                checkpoints: Checkpoints::new(instance.clone(), Some(task)),
-                latest: HashMap::new(),
-            });
-            let actor = actor::run(stage.clone(), task, local, restore.clone(), not_before(task));
-            actors.spawn(
-                async move { (task, actor.await) }
-                    .instrument(tracing::info_span!("task", id = %task)),
-            );
-        }
-        Self { orders, writer, actors, failures, returned: HashMap::new() }
+        self.workers.spawn(work.instrument(tracing::info_span!("task", id = %task)));
+    }
+
+    /// Has the workers that are not `wanted` finish, while the others go on.
+    pub fn dismiss(&self, wanted: impl Fn(TaskId, Role) -> bool) {
+        let unwanted = self.roles.iter().filter(|&(&task, &(role, _))| !wanted(task, role));
+        unwanted.for_each(|(_, (_, orders))| raise(orders, Order::Finish));
     }
 
     pub fn order(&self, order: Order) {
-        self.orders.send_modify(|given| *given = order.max(*given));
+        raise(&self.orders, order);
+        self.roles.values().for_each(|(_, orders)| raise(orders, order));
     }
 
-    /// The next thing to go wrong, which also aborts the round; `None` once everything has ended.
-    pub async fn next_trouble(&mut self) -> Option<Trouble> {
-        let trouble = loop {
+    pub async fn next(&mut self) -> Event {
+        loop {
+            let over = self.writer.is_empty() && self.workers.is_empty();
             tokio::select! {
                 biased;
-                Some((task, failure)) = self.failures.recv() => break (Some(task), failure),
-                Some(ended) = self.writer.join_next() => if let Err(error) = ended.unwrap_or_else(|cause| Err(crashed(cause))) {
-                    break (None, error.into());
+                Some((task, failure)) = self.failures.recv() => return Event::Trouble((Some(task), failure)),
+                Some(ended) = self.writer.join_next() => if let Err(error) = ended.map_err(crashed).flatten() {
+                    return Event::Trouble((None, error.into()));
                 },
-                Some(ended) = self.actors.join_next() => match ended {
-                    Ok((task, local)) => drop(self.returned.insert(task, local)),
-                    Err(cause) => break (None, crashed(cause).into()),
-                },
-                else => return None,
+                Some(ended) = self.workers.join_next() => {
+                    if let Ok(Event::Returned { task, .. }) = &ended {
+                        self.roles.remove(task);
+                    }
+                    return ended.unwrap_or_else(|cause| Event::Trouble((None, crashed(cause).into())));
+                }
+                () = std::future::ready(()), if over => return Event::Over,
             }
-        };
-        self.order(Order::Abort);
-        Some(trouble)
+        }
     }
+}
 
-    /// The stores of the actors that have ended.
-    pub fn into_locals(self) -> HashMap<TaskId, Local> {
-        self.returned
-    }
+fn raise(orders: &watch::Sender<Order>, order: Order) {
+    orders.send_if_modified(|given| std::mem::replace(given, order.max(*given)) < order);
 }
 
 pub(crate) fn crashed(cause: JoinError) -> Error {

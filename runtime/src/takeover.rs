@@ -40,24 +40,22 @@ impl Takeover<'_> {
         self.restore.open().await?;
         // Offsets first: that waits out any transaction that is still committing.
         let starts = self.find_starts().await?;
-        let Restore { instance, topics, .. } = self.restore;
-        let partitions = topics.layout.task_count(self.task.sub_topology as usize);
+        let instance = self.restore.instance;
         for index in 0..self.restore.state.stores.len() {
             match self.restore.state.stores[index].spec().log.clone() {
                 Log::Changelog(changelog) => {
                     let tail = Tail::whole(instance, changelog).await?;
-                    self.restore.store(index, self.changelogs, &[tail], partitions).await?;
+                    self.restore.store(index, self.changelogs, &[tail]).await?;
                 }
                 Log::Source(source) => {
-                    self.check_spread(index, &source, partitions)?;
                     // A task can lack its partition of a topic that need not be co-partitioned.
                     if let Some(start) = starts.iter().find(|start| start.partition == source) {
                         let whole = Tail::whole(instance, source).await?;
                         let tail = Tail { end: start.position.offset, ..whole };
-                        self.restore.store(index, self.inputs, &[tail], partitions).await?;
+                        self.restore.store(index, self.inputs, &[tail]).await?;
                     }
                 }
-                Log::None | Log::Global(_) => self.keep_unlogged(index, partitions)?,
+                Log::None | Log::Global(_) => self.keep_unlogged(index)?,
             }
         }
         let _ = instance.globals_loaded.subscribe().wait_for(|loaded| *loaded).await;
@@ -94,56 +92,28 @@ impl Takeover<'_> {
         Ok(starts)
     }
 
-    /// No changelog's partition count guards a store that its input restores.
-    fn check_spread(&self, index: usize, source: &TopicPartition, partitions: u32) -> Result<()> {
-        let (store, topics) = (&self.restore.state.stores[index], self.restore.topics);
-        let same_topic =
-            |mark: &&Mark| topics.info(&source.topic).is_some_and(|it| it.id == mark.log_id);
-        match store.mark().filter(same_topic).filter(|mark| mark.partitions != partitions) {
-            Some(mark) => Err(self.respread(index, mark).advise(
-                "Its keys have moved. Write the topic's rows again, and delete the state directory",
-            )),
-            None => Ok(()),
-        }
-    }
-
-    fn respread(&self, index: usize, mark: &Mark) -> Error {
-        let inputs = &self.restore.topics.layout.inputs[self.task.sub_topology as usize];
-        let message = format!(
-            "the store {:?} was filled from {} partitions, and now {}",
-            self.restore.state.stores[index].spec().name,
-            mark.partitions,
-            crate::layout::list(inputs)
-        );
-        Error::new(ErrorKind::Topic, message)
-    }
-
     /// A store with no log cannot be rebuilt, so data that does not fit is an error.
-    fn keep_unlogged(&mut self, index: usize, partitions: u32) -> Result<()> {
+    fn keep_unlogged(&mut self, index: usize) -> Result<()> {
         let store = &self.restore.state.stores[index];
         let (name, layout) = (&store.spec().name, store.spec().layout.to_string());
-        let misfit = match store.mark() {
-            Some(mark) if mark.layout != layout => {
-                let message = format!(
-                    "the store {name:?} was saved as {:?}, and is now {layout:?}",
-                    mark.layout
-                );
-                Error::new(ErrorKind::Storage, message)
+        let misfit = store.mark().and_then(|mark| {
+            if mark.layout == layout {
+                return self.restore.respread(index, mark);
             }
-            Some(mark) if mark.partitions != partitions => self.respread(index, mark),
-            _ => {
-                let as_of = Timestamp::now().as_millis();
-                self.restore.state.stores[index].set_mark(Mark {
-                    layout,
-                    log_id: 0,
-                    partitions,
-                    positions: Vec::new(),
-                    as_of,
-                });
-                return Ok(());
-            }
-        };
-        Err(misfit.advise("Rename the store, or delete the state directory, to start it empty"))
+            let message =
+                format!("the store {name:?} was saved as {:?}, and is now {layout:?}", mark.layout);
+            Some(Error::new(ErrorKind::Storage, message))
+        });
+        if let Some(error) = misfit {
+            return Err(
+                error.advise("Rename the store, or delete the state directory, to start it empty")
+            );
+        }
+        let (partitions, as_of) =
+            (self.restore.spread().unwrap_or(0), Timestamp::now().as_millis());
+        let mark = Mark { layout, log_id: 0, partitions, positions: Vec::new(), as_of };
+        self.restore.state.stores[index].set_mark(mark);
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
+use millbeck_core::{Error, ErrorKind, TopicPartition};
 use millbeck_processor::topology::{Subscription, Topology};
 use tokio::time::sleep;
 
@@ -40,6 +40,10 @@ impl Topics {
     ) -> Result<Self> {
         let mut found = survey(cluster, topology, config, previous).await?;
         if let Some(previous) = previous {
+            // It can be made again while the tasks run, which `ensure_control` sees to.
+            found.extend(
+                previous.found.get_key_value(&control_topic(config)).map(|(k, v)| (k.clone(), *v)),
+            );
             if found == previous.found {
                 return Ok(Self {
                     layout: previous.layout.clone(),
@@ -61,8 +65,7 @@ impl Topics {
             cluster.create_topics(missing).await?;
             found.extend(cluster.describe(names).await?);
             if let Some(spec) = specs.clone().find(|spec| !found.contains_key(&spec.name)) {
-                return Err(Error::new(ErrorKind::Unavailable, "a new topic is not visible yet")
-                    .on_topic(&spec.name));
+                return Err(not_visible(&spec.name));
             }
             layout.internal.iter().try_for_each(|topic| check_partitions(topic, &found))?;
         }
@@ -93,13 +96,13 @@ impl Topics {
         Duration::from_millis(set.unwrap_or(86_400_000))
     }
 
-    /// Ends when the topics are no longer as they were found.
+    /// Ends when the topics are no longer as they were found: with an error, if work cannot go on.
     pub async fn changed(&self, instance: &Instance) -> Result<()> {
+        let Instance { cluster, topology, config, .. } = instance;
         loop {
-            sleep(instance.config.topic_check_interval).await;
-            match survey(&*instance.cluster, &instance.topology, &instance.config, Some(self)).await
-            {
-                Ok(found) if found != self.found => return Ok(()),
+            sleep(config.topic_check_interval).await;
+            match Self::prepare(&**cluster, topology, config, Some(self)).await {
+                Ok(now) if now.found != self.found => return Ok(()),
                 Err(error) if !is_transient(&error) => return Err(error),
                 _ => {}
             }
@@ -109,8 +112,7 @@ impl Topics {
     /// Refuses the changes that would lose or misplace data.
     fn check_successor(&self, now: &Found, topology: &Topology, config: &Config) -> Result<()> {
         let (named, internal) = (named_topics(topology), internal_names(topology, config));
-        for (name, before) in self.found.iter().filter(|(name, _)| **name != control_topic(config))
-        {
+        for (name, before) in &self.found {
             let what = match now.get(name) {
                 Some(info) if info.id == before.id => continue,
                 Some(_) => "a topic was deleted and created again while the application ran",
@@ -138,6 +140,25 @@ impl Topics {
         }
         Ok(())
     }
+}
+
+/// The control topic and its id. If it has been deleted, it is created again.
+pub(crate) async fn ensure_control(instance: &Instance) -> Result<(TopicPartition, u128)> {
+    let (cluster, name) = (&instance.cluster, control_topic(&instance.config));
+    let mut found = cluster.describe(vec![name.clone()]).await?;
+    if found.is_empty() {
+        tracing::warn!("creating the control topic {name:?} again");
+        let layout = instance.layout();
+        let specs = layout.internal.iter().map(|topic| &topic.spec);
+        cluster.create_topics(specs.filter(|spec| spec.name == name).cloned().collect()).await?;
+        found = cluster.describe(vec![name.clone()]).await?;
+    }
+    let info = found.get(&name).ok_or_else(|| not_visible(&name))?;
+    Ok((TopicPartition::new(name, 0), info.id))
+}
+
+fn not_visible(topic: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, "a new topic is not visible yet").on_topic(topic)
 }
 
 /// Describes every topic that concerns the application.
@@ -257,18 +278,19 @@ fn check_settings(
     }
 }
 
-/// Keeps deleting the repartition records that `tasks` have committed.
-pub(crate) async fn purge(instance: &Instance, tasks: &BTreeSet<TaskId>) -> Infallible {
-    let layout = instance.layout();
-    let inputs = tasks.iter().flat_map(|&task| layout.inputs_of(task));
-    let partitions: Vec<TopicPartition> =
-        inputs.filter(|(topic, _)| topic.repartition).map(|(_, at)| at).collect();
-    if partitions.is_empty() {
-        return std::future::pending().await;
-    }
+/// Keeps deleting the repartition records that this instance's tasks have committed.
+pub(crate) async fn purge(instance: &Instance) -> Infallible {
     let mut purged = Vec::new();
     loop {
         sleep(instance.config.purge_interval.max(Duration::from_millis(100))).await;
+        let (layout, tasks) = (instance.layout(), instance.registry.live_tasks());
+        let tasks = tasks.into_iter().filter(|&task| layout.has(task));
+        let inputs = tasks.flat_map(|task| layout.inputs_of(task));
+        let partitions: Vec<TopicPartition> =
+            inputs.filter(|(topic, _)| topic.repartition).map(|(_, at)| at).collect();
+        if partitions.is_empty() {
+            continue;
+        }
         let attempt = async {
             let committed = instance.cluster.committed(partitions.clone()).await?;
             let before: Vec<_> = partitions

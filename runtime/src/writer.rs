@@ -31,7 +31,12 @@ pub(crate) enum ToWriter {
     Attach(TaskId, mpsc::UnboundedSender<ToTask>),
     Output(TaskId, Vec<TopicOutput>),
     CommitWanted,
-    Sealed(TaskId, Epoch),
+    /// After its `last` epoch, the task takes part in no more commits.
+    Sealed {
+        task: TaskId,
+        epoch: Epoch,
+        last: bool,
+    },
 }
 
 /// A task has at most one of each waiting, since the next `Committed` needs its answer to the barrier.
@@ -47,6 +52,8 @@ struct Link {
     /// Whether the task has written anything since its last commit.
     wrote: bool,
     sealed: Option<Epoch>,
+    /// Whether that epoch is its last.
+    leaving: bool,
     /// The offsets last committed, and when.
     committed: Option<(Vec<(TopicPartition, CommittedOffset)>, Instant)>,
 }
@@ -107,6 +114,7 @@ impl Writer {
                 return Ok(false);
             }
             self.commit().await?;
+            self.links.retain(|_, link| !link.leaving);
             if last {
                 return Ok(true);
             }
@@ -151,7 +159,7 @@ impl Writer {
                     let _ = commands.send(ToTask::Barrier { last });
                     awaited += 1;
                 }
-                ToWriter::Sealed(..) => awaited -= 1,
+                ToWriter::Sealed { .. } => awaited -= 1,
                 ToWriter::Output(..) | ToWriter::CommitWanted => {}
             }
             self.receive(message).await?;
@@ -162,13 +170,15 @@ impl Writer {
     async fn receive(&mut self, message: ToWriter) -> Result<()> {
         let (task, output, sealed) = match message {
             ToWriter::Attach(task, commands) => {
-                self.links
-                    .insert(task, Link { commands, wrote: false, sealed: None, committed: None });
+                let link =
+                    Link { commands, wrote: false, sealed: None, leaving: false, committed: None };
+                self.links.insert(task, link);
                 return Ok(());
             }
             ToWriter::CommitWanted => return Ok(()),
             ToWriter::Output(task, output) => (task, output, None),
-            ToWriter::Sealed(task, mut epoch) => {
+            ToWriter::Sealed { task, mut epoch, last } => {
+                self.links.entry(task).and_modify(|link| link.leaving = last);
                 (task, std::mem::take(&mut epoch.output), Some(epoch))
             }
         };

@@ -1,9 +1,11 @@
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use millbeck_core::{Error, ErrorKind, TaskId};
 
-use crate::mark::{FORMAT_VERSION, OtherFormat};
+use crate::mark::{FORMAT_VERSION, Marks, OtherFormat};
 
 /// An application's folder under `state.dir`, locked for as long as this value lives.
 pub struct StateDirectory {
@@ -64,6 +66,55 @@ impl StateDirectory {
     /// A store's name has only the characters of a topic's, so it stays within this one folder's name.
     pub(crate) fn backend_folder(&self, task: Option<TaskId>, store: &str) -> PathBuf {
         self.path.join(format!("{}-{store}.backend", owner(task)))
+    }
+
+    fn marks_file(&self, task: TaskId) -> PathBuf {
+        self.path.join(format!("{task}.marks"))
+    }
+
+    /// Notes where a task's saved stores stand, so that they need not be opened to tell. It only
+    /// guides placement, and so may be lost or wrong.
+    pub fn note_marks(&self, task: TaskId, marks: &Marks) {
+        let text = serde_json::to_vec(marks).expect("numbers and text always serialize");
+        if let Err(error) = fs::write(self.marks_file(task), text) {
+            tracing::warn!("cannot write {:?}: {error}", self.marks_file(task));
+        }
+    }
+
+    fn entries(&self) -> io::Result<Vec<(TaskId, PathBuf)>> {
+        let mut entries = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            let name = entry.file_name();
+            let task = name.to_str().and_then(|name| TaskId::parse(name.split(['.', '-']).next()?));
+            entries.extend(task.map(|task| (task, entry.path())));
+        }
+        Ok(entries)
+    }
+
+    /// The tasks that have stores here, with the marks that were last noted.
+    pub fn tasks(&self) -> BTreeMap<TaskId, Marks> {
+        let has_stores = |(_, path): &(TaskId, PathBuf)| {
+            path.extension().is_some_and(|kind| kind == "redb" || kind == "backend")
+        };
+        let noted = |task| serde_json::from_slice(&fs::read(self.marks_file(task)).ok()?).ok();
+        let entries = self.entries().unwrap_or_default().into_iter().filter(has_stores);
+        entries.map(|(task, _)| (task, noted(task).unwrap_or_default())).collect()
+    }
+
+    /// Deletes all that a task has here. Its storage must not be open.
+    pub fn delete(&self, task: TaskId) -> Result<(), Error> {
+        let delete = || {
+            self.entries()?.into_iter().filter(|(other, _)| *other == task).try_for_each(
+                |(_, path)| {
+                    if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+                },
+            )
+        };
+        delete().map_err(|cause| {
+            let message = format!("cannot delete a task's files in {:?}", self.path);
+            Error::new(ErrorKind::Storage, message).in_task(task).caused_by(cause)
+        })
     }
 }
 

@@ -129,6 +129,17 @@ impl Default for Progress {
 }
 
 impl Layout {
+    /// The kind of store, in words.
+    pub fn kind(&self) -> &'static str {
+        match self.shape {
+            Shape::KeyValue => "key-value",
+            Shape::Window { duplicates: false, .. } => "window",
+            Shape::Window { duplicates: true, .. } => "window duplicates",
+            Shape::Session { .. } => "session",
+            Shape::Versioned { .. } => "versioned",
+        }
+    }
+
     /// With plain values.
     pub fn plain(shape: Shape) -> Self {
         Self { shape, timestamped: false, ttl: None, indexed: false }
@@ -259,14 +270,7 @@ impl Layout {
 /// Two layouts that print alike can read each other's data.
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.shape {
-            Shape::KeyValue => "key-value",
-            Shape::Window { duplicates: false, .. } => "window",
-            Shape::Window { duplicates: true, .. } => "window duplicates",
-            Shape::Session { .. } => "session",
-            Shape::Versioned { .. } => "versioned",
-        };
-        f.write_str(kind)?;
+        f.write_str(self.kind())?;
         if self.timestamped {
             f.write_str(" timestamped")?;
         }

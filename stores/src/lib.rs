@@ -30,7 +30,7 @@ pub use changes::{PendingChange, Stamp};
 pub use directory::StateDirectory;
 pub use file::FileOptions;
 pub use layout::{Layout, Now, Shape, Slot, Ttl};
-pub use mark::Mark;
+pub use mark::{Mark, Marks};
 pub use range::{Blob, KeyRange};
 pub use scan::{Scan, Selection};
 pub use spec::{Home, Log, StoreSpec};

@@ -1,5 +1,6 @@
 //! What is saved with a store's data, to say what that data is.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Result, bail};
@@ -39,6 +40,9 @@ pub struct Mark {
     /// A time, in milliseconds, at which it had seen every tombstone that mattered to it.
     pub as_of: i64,
 }
+
+/// By store.
+pub type Marks = BTreeMap<String, Mark>;
 
 #[derive(Serialize, Deserialize)]
 struct Bookmark {

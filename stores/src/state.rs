@@ -1,5 +1,6 @@
 use std::ops::Add;
 
+use crate::mark::Marks;
 use crate::spec::StoreSpec;
 use crate::storage::{Checkpoint, Saved};
 use crate::store::ByteStore;
@@ -78,6 +79,16 @@ impl TaskState {
         self.stores.iter_mut().filter(|store| store.spec().is_persistent())
     }
 
+    /// Where the stores stand in their logs.
+    pub fn marks(&self) -> Marks {
+        marks_of(self.stores.iter())
+    }
+
+    /// Where those that outlive the process do.
+    pub fn persistent_marks(&self) -> Marks {
+        marks_of(self.persistent())
+    }
+
     /// The backlog of all stores together.
     #[inline]
     pub fn backlog(&self) -> Backlog {
@@ -109,4 +120,10 @@ impl TaskState {
     pub fn finish_checkpoint(&mut self, saved: Vec<Saved>) {
         self.persistent_mut().zip(saved).for_each(|(store, saved)| store.finish_checkpoint(saved));
     }
+}
+
+fn marks_of<'a>(stores: impl Iterator<Item = &'a ByteStore>) -> Marks {
+    stores
+        .filter_map(|store| Some((store.spec().name.to_string(), store.mark()?.clone())))
+        .collect()
 }

@@ -58,6 +58,17 @@ pub async fn finish(application: Application) -> millbeck::Stats {
     stats
 }
 
+/// Waits until the instances are running all `tasks`, in even shares.
+pub async fn await_sharing(instances: &[&Application], tasks: usize) {
+    until(async || {
+        let even = |it: &&Application| {
+            it.state() == millbeck::State::Running && it.tasks().len() == tasks / instances.len()
+        };
+        instances.iter().all(even)
+    })
+    .await;
+}
+
 pub enum Cluster {
     Memory(MemoryCluster),
     Kafka(Kafka),
@@ -167,6 +178,19 @@ impl Bed {
 
     pub async fn start(&self, topology: &Topology) -> Application {
         self.start_with(topology, |config| config).await
+    }
+
+    /// One of several instances, with a state directory of its own.
+    pub async fn start_in(
+        &self,
+        directory: &str,
+        topology: &Topology,
+        adjust: impl FnOnce(ConfigBuilder) -> ConfigBuilder,
+    ) -> Application {
+        self.start_with(topology, |config| {
+            adjust(config.state_dir(self.state.path().join(directory)))
+        })
+        .await
     }
 
     pub fn lose_state(&mut self) {

@@ -13,6 +13,7 @@ use tempfile::TempDir;
 use crate::bed::*;
 use crate::kafka::{Kafka, blocking};
 use crate::process::{Process, repository};
+use crate::relay::Relay;
 use crate::topologies::*;
 
 pub struct OwnBroker {
@@ -125,6 +126,45 @@ async fn applications_ride_out_a_broker_restart_and_close_without_a_broker() {
             "{outcome:?}"
         );
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_instance_that_is_cut_off_is_fenced_and_comes_back_by_itself() {
+    let mut broker = OwnBroker::new();
+    let (port, relay) = (broker.port, Relay::to(broker.port + 2).await);
+    let (direct, controller) = (format!("PLAINTEXT://127.0.0.1:{port}"), port + 1);
+    let extra = format!(
+        "listeners={direct},CONTROLLER://127.0.0.1:{controller},RELAYED://127.0.0.1:{}\n\
+         advertised.listeners={direct},RELAYED://{}\n\
+         listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT\n",
+        port + 2,
+        relay.address
+    );
+    std::fs::write(broker.directory.path().join("extra.properties"), extra).unwrap();
+    broker.start().await;
+    let bed = broker.bed();
+    let (input, output) = bed.in_and_out(2).await;
+    let slow = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(true));
+    let topology = slow_count(&input, &output, slow.clone());
+    let near = bed.start_in("near", &topology, |config| config).await;
+    let relayed = |config: ConfigBuilder| {
+        config.bootstrap_servers(&relay.address.to_string()).session_timeout(Duration::from_secs(3))
+    };
+    let far = bed.start_in("far", &topology, relayed).await;
+    await_sharing(&[&near, &far], 2).await;
+    bed.produce_keys(&input, 20, 500).await;
+    until(async || far.stats().processed > 10).await;
+
+    relay.set_open(false);
+    await_sharing(&[&near], 2).await;
+    slow.store(false, Ordering::Relaxed);
+    within(near.drain()).await.unwrap();
+    relay.set_open(true);
+    await_sharing(&[&near, &far], 2).await;
+    bed.produce_keys(&input, 20, 5).await;
+    assert!(finish(far).await.rollbacks > 0);
+    finish(near).await;
+    bed.assert_counted(&output, 20, 505).await;
 }
 
 fn slow_count(

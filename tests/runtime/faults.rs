@@ -37,6 +37,8 @@ async fn storm(guarantee: Guarantee, seed: u64) -> (Bed, String, i64) {
                 .guarantee(guarantee)
                 .commit_interval(Duration::from_millis(5))
                 .max_replay_records(16)
+                .standby_replicas(seed as usize % 2)
+                .set("acceptable.recovery.lag", seed % 4 * 10)
         };
         bed.start_with(&topology, |config| {
             tuned(config).state_dir(bed.state.path().join(directory.to_string()))

@@ -2,8 +2,7 @@ use std::time::Duration;
 
 use millbeck::serdes::{Bytes, I64, Nullable, Utf8};
 use millbeck::{
-    ErrorKind, Every, Guarantee, Headers, Record, Repartition, Source, StoreBuilder, TaskId,
-    Topology,
+    ErrorKind, Every, Guarantee, Headers, Record, Repartition, Source, StoreBuilder, Topology,
 };
 
 use crate::bed::*;
@@ -17,7 +16,6 @@ on_both_clusters!(
     a_processor_can_ask_for_a_commit_and_close_makes_one,
     memory_pressure_forces_commits_and_checkpoints,
     a_store_with_no_changelog_keeps_its_file,
-    a_second_instance_waits_and_then_takes_over,
     a_pattern_reads_every_match_and_a_sink_picks_topics,
     a_dropped_application_closes,
 );
@@ -200,33 +198,6 @@ async fn a_store_with_no_changelog_keeps_its_file(bed: Bed) {
         finish(application).await;
     }
     bed.assert_counted(&output, 3, 4).await;
-}
-
-async fn a_second_instance_waits_and_then_takes_over(bed: Bed) {
-    let (input, output) = bed.in_and_out(2).await;
-    let (topology, store) = counting(&input, &output, counts_store());
-    let all = [TaskId::new(0, 0), TaskId::new(0, 1)];
-    let other_state = tempfile::tempdir().unwrap();
-    let mut active = bed.start(&topology).await;
-    until(async || active.tasks() == all).await;
-    // The tasks move to the other directory and back, to state that is out of date by then.
-    for state in [other_state.path(), bed.state.path()] {
-        let spare = bed.start_with(&topology, |config| config.state_dir(state)).await;
-        for _ in 0..3 {
-            bed.produce_keys(&input, 10, 5).await;
-            within(active.drain()).await.unwrap();
-        }
-        assert_eq!((spare.tasks(), spare.stats().processed), (vec![], 0));
-        assert_eq!(
-            spare.get(&store, &"k1".into()).await.unwrap_err().kind(),
-            ErrorKind::Unavailable
-        );
-        std::mem::replace(&mut active, spare).close().await.unwrap();
-        until(async || active.tasks() == all).await;
-    }
-    bed.produce_keys(&input, 10, 5).await;
-    finish(active).await;
-    bed.assert_counted(&output, 10, 35).await;
 }
 
 async fn a_pattern_reads_every_match_and_a_sink_picks_topics(bed: Bed) {

@@ -13,7 +13,7 @@ on_both_clusters!(
 );
 
 /// Writes the row of each input's key, or "-".
-fn lookup(bed: &Bed, global: bool) -> Topology {
+pub fn lookup(bed: &Bed, global: bool) -> Topology {
     let (mut builder, rows) = (Topology::builder(), StoreBuilder::key_value("rows", Utf8, Utf8));
     let store = if global {
         builder.global_store(&bed.name("rows"), rows)

@@ -159,24 +159,6 @@ async fn a_topic_that_is_deleted_while_running_is_an_error() {
 }
 
 #[tokio::test]
-async fn a_deleted_control_topic_is_made_again() {
-    let bed = Bed::kafka();
-    let (input, output) = bed.in_and_out(1).await;
-    let application = bed.start_with(&counting(&input, &output, counts_store()).0, watchful).await;
-    bed.produce_keys(&input, 2, 2).await;
-    within(application.drain()).await.unwrap();
-    let control = bed.name("millbeck-control");
-    bed.broker().delete_topic(&control).await;
-    until(async || {
-        bed.broker().watermarks(&control).await.first().is_some_and(|&(_, end)| end >= 2)
-    })
-    .await;
-    bed.produce_keys(&input, 2, 2).await;
-    finish(application).await;
-    bed.assert_counted(&output, 2, 4).await;
-}
-
-#[tokio::test]
 async fn an_offset_out_of_range_is_never_skipped_in_silence() {
     let bed = Bed::kafka();
     let (input, output) = bed.in_and_out(1).await;

@@ -75,7 +75,7 @@ impl Fixture {
 
     async fn producer(&self, transactional_id: Option<&str>) -> Box<dyn Producer> {
         let id = transactional_id.map(|id| format!("{}-{id}", self.name));
-        let spec = ProducerSpec { transactional_id: id, tracks: true };
+        let spec = ProducerSpec { transactional_id: id, tracks: true, control: false };
         eventually(async || self.member.producer(spec.clone()).await.ok()).await
     }
 
@@ -227,6 +227,7 @@ async fn only_the_member_that_claimed_can_commit(it: Fixture) {
 
 async fn a_group_has_one_leader_and_unique_member_ids(it: Fixture) {
     assert_eq!(it.committed().await, None);
+    let generation = it.member.seat().borrow().generation;
     let other = it.cluster.join(&it.name).await.unwrap();
     let group = eventually(async || {
         it.cluster.group().await.ok().filter(|group| group.stable && group.members.len() == 2)
@@ -238,6 +239,8 @@ async fn a_group_has_one_leader_and_unique_member_ids(it: Fixture) {
         (it.member.seat().borrow().leader != other.seat().borrow().leader).then_some(())
     })
     .await;
+
+    eventually(async || (it.member.seat().borrow().generation > generation).then_some(())).await;
 
     it.member.leave().await;
     assert_eq!(it.member.seat().borrow().member_id, None);

@@ -77,8 +77,10 @@ impl Group {
 pub(crate) enum Purpose {
     /// Source topics, at the configured isolation level.
     Input,
-    /// Changelogs and the control topic, always read-committed.
+    /// Changelogs and global topics, always read-committed.
     Restore,
+    /// The control topic, which has little to read and must be heard at once.
+    Control,
 }
 
 /// One application instance's connection to a cluster. Every call ends within a timeout.
@@ -136,6 +138,10 @@ pub(crate) trait Consumer: Send + Sync {
 pub(crate) struct Seat {
     /// Never used twice: an instance that is evicted comes back under another.
     pub member_id: Option<String>,
+    /// Changes with each rebalance.
+    pub generation: i32,
+    /// Whether it is kept out by members that speak another protocol.
+    pub refused: bool,
     /// Whether it is assigned the topic that the members subscribe to.
     pub leader: bool,
     /// Why it will never be a member again.
@@ -147,6 +153,8 @@ pub(crate) struct ProducerSpec {
     pub transactional_id: Option<String>,
     /// Whether it can track records. That takes a delivery report for every record, which has a cost.
     pub tracks: bool,
+    /// Whether it writes control records, which the user's limit on a record's size is not for.
+    pub control: bool,
 }
 
 #[async_trait]
@@ -156,6 +164,7 @@ pub(crate) trait Member: Send + Sync {
     /// With a transactional id, this first fences that id's previous producer and ends its transaction.
     async fn producer(&self, spec: ProducerSpec) -> Result<Box<dyn Producer>>;
 
+    /// A static member stays in the group until its session ends, or its successor comes.
     async fn leave(&self);
 }
 

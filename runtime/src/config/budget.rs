@@ -33,6 +33,11 @@ impl MemoryBudget {
         self.parts(1)
     }
 
+    /// Control records. They are taken up as they come, so this is no part of its own.
+    pub fn control(self) -> usize {
+        self.parts(1)
+    }
+
     /// Output that tasks hold while the writer is busy.
     pub fn held_output(self) -> usize {
         self.parts(2)

@@ -8,11 +8,13 @@ use millbeck_processor::ErrorPolicy;
 use millbeck_processor::task::TaskSettings;
 use millbeck_processor::topology::OffsetReset;
 
-use super::keys::{self, PREFIXES, RAW_PREFIX, Rule, TOPIC_PREFIX};
+use super::keys::{self, PREFIXES, RAW_PREFIX, Rule, TAG_PREFIX, TOPIC_PREFIX};
 use super::values::{INT, Mistakes, Properties};
 use super::{Client, Config, Guarantee, MemoryBudget, clients, file};
 use crate::cluster::memory::MemoryCluster;
+use crate::placement::Rules;
 use crate::progress::{RestoreListener, RestoreProgress};
+use crate::state::{State, StateListener};
 
 const GUARANTEES: [(&str, Guarantee); 2] =
     [("at_least_once", Guarantee::AtLeastOnce), ("exactly_once_v2", Guarantee::ExactlyOnce)];
@@ -38,6 +40,7 @@ pub struct ConfigBuilder {
     memory: Option<MemoryCluster>,
     error_policy: ErrorPolicy,
     restore_listener: Option<RestoreListener>,
+    state_listener: Option<StateListener>,
 }
 
 impl ConfigBuilder {
@@ -108,6 +111,27 @@ impl ConfigBuilder {
         self.set_for_all("session.timeout.ms", timeout.as_millis())
     }
 
+    /// `group.instance.id`: a name that stays the instance's through a restart. If it is back within
+    /// its session timeout, it keeps its tasks.
+    pub fn instance_id(self, id: &str) -> Self {
+        self.set_for_all("group.instance.id", id)
+    }
+
+    /// `num.standby.replicas`: how many other instances keep a copy of each task's state. The default is 0.
+    pub fn standby_replicas(self, replicas: usize) -> Self {
+        self.set("num.standby.replicas", replicas)
+    }
+
+    /// `client.tag.zone`. A task's standbys go to other zones than its own.
+    pub fn zone(self, zone: &str) -> Self {
+        self.set(&format!("{TAG_PREFIX}zone"), zone)
+    }
+
+    /// `application.server`: the `host:port` at which the other instances can reach this one.
+    pub fn application_server(self, address: impl fmt::Display) -> Self {
+        self.set("application.server", address)
+    }
+
     /// `transaction.timeout.ms`. The default is 10 s.
     pub fn transaction_timeout(self, timeout: Duration) -> Self {
         self.set_for_all("transaction.timeout.ms", timeout.as_millis())
@@ -153,6 +177,12 @@ impl ConfigBuilder {
         listener: impl Fn(&RestoreProgress) + Send + Sync + 'static,
     ) -> Self {
         Self { restore_listener: Some(Arc::new(listener)), ..self }
+    }
+
+    /// Has `listener` told of the old and the new [`State`] at each change. A state that passes at
+    /// once may be left out. It runs on a tokio worker, so it should not block.
+    pub fn state_listener(self, listener: impl Fn(State, State) + Send + Sync + 'static) -> Self {
+        Self { state_listener: Some(Arc::new(listener)), ..self }
     }
 
     /// Checks the settings. The error lists every mistake, and for an unknown key the nearest real one.
@@ -227,6 +257,17 @@ impl ConfigBuilder {
                 .map_or(-1, |n| n as i32),
             topic_config: topic_config.collect(),
             group_instance_id: consumer.get("group.instance.id").cloned(),
+            server: all.get("application.server").filter(|it| !it.is_empty()).cloned(),
+            tags: tags(all, read),
+            placement: Rules {
+                standbys: read.size(all, "num.standby.replicas", 0..=INT, 0),
+                acceptable_lag: read.size(all, "acceptable.recovery.lag", 0..=i64::MAX, 10_000)
+                    as u64,
+                max_warmups: read.size(all, "max.warmup.replicas", 1..=INT, 2),
+            },
+            state_listener: self.state_listener,
+            cleanup_delay: read.millis(all, "state.cleanup.delay.ms", 0, 600_000),
+            join_timeout: read.millis(all, "group.join.timeout.ms", 1, 60_000),
             budget: MemoryBudget(read.size(
                 all,
                 "memory.budget.bytes",
@@ -275,6 +316,27 @@ impl ConfigBuilder {
     }
 }
 
+/// The tags that `rack.aware.assignment.tags` lists, or without that all of them.
+fn tags(all: &Properties, mistakes: &mut Mistakes) -> Properties {
+    let tag = |(key, value): (&String, &String)| {
+        Some((key.strip_prefix(TAG_PREFIX)?.into(), value.clone()))
+    };
+    let mut tags: Properties = all.iter().filter_map(tag).collect();
+    if let Some(listed) = all.get("rack.aware.assignment.tags").filter(|list| !list.is_empty()) {
+        let listed = Vec::from_iter(listed.split(',').map(str::trim));
+        for name in listed.iter().filter(|name| !tags.contains_key(**name)) {
+            mistakes.add(format!("rack.aware.assignment.tags needs {TAG_PREFIX}{name}"));
+        }
+        tags.retain(|name, _| listed.contains(&name.as_str()));
+    }
+    tags
+}
+
+fn is_address(text: &str) -> bool {
+    text.rsplit_once(':')
+        .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+}
+
 fn check_together(config: &Config, mistakes: &mut Mistakes) {
     let exactly_once = config.guarantee == Guarantee::ExactlyOnce;
     let rules = [
@@ -286,6 +348,10 @@ fn check_together(config: &Config, mistakes: &mut Mistakes) {
         (
             config.state_dir.as_ref().is_some_and(|dir| dir.as_os_str().is_empty()),
             "state.dir is empty",
+        ),
+        (
+            config.server.as_deref().is_some_and(|server| !is_address(server)),
+            "application.server must be host:port",
         ),
         (
             config.replication_factor == 0,

@@ -41,16 +41,18 @@ const KEYS: &[(Scope, Rule, &str)] = &[
          statestore.cache.max.bytes cache.max.bytes.buffering statestore.uncommitted.max.bytes \
          repartition.purge.interval.ms checkpoint.interval.ms checkpoint.max.replay.records \
          memory.budget.bytes topics.check.interval.ms start.timeout.ms close.timeout.ms \
-         state.verify.on.open topology.optimization windowstore.changelog.additional.retention.ms",
+         state.verify.on.open topology.optimization windowstore.changelog.additional.retention.ms \
+         num.standby.replicas acceptable.recovery.lag max.warmup.replicas state.cleanup.delay.ms \
+         application.server rack.aware.assignment.tags group.join.timeout.ms",
     ),
     (
         Application,
         Ignored,
         "num.stream.threads poll.ms buffered.records.per.partition built.in.metrics.version \
          log.summary.interval.ms task.timeout.ms rocksdb.config.setter default.key.serde default.value.serde \
-         enable.transactional.statestores ensure.explicit.internal.resource.naming",
+         enable.transactional.statestores ensure.explicit.internal.resource.naming \
+         probing.rebalance.interval.ms",
     ),
-    (Application, Only(&["0"]), "num.standby.replicas"),
     (
         Application,
         Refused("give each source a `TimestampExtractor`"),
@@ -65,8 +67,7 @@ const KEYS: &[(Scope, Rule, &str)] = &[
     (
         Application,
         Refused("remove it"),
-        "application.server acceptable.recovery.lag max.warmup.replicas probing.rebalance.interval.ms \
-         state.cleanup.delay.ms upgrade.from dsl.store.format dsl.store.suppliers.class default.dsl.store \
+        "upgrade.from dsl.store.format dsl.store.suppliers.class default.dsl.store \
          task.assignor.class processor.wrapper.class",
     ),
     (
@@ -143,6 +144,7 @@ const RESERVED: &str = "group.id group.instance.id group.protocol group.protocol
     delivery.timeout.ms allow.auto.create.topics";
 
 pub(super) const TOPIC_PREFIX: &str = "topic.";
+pub(super) const TAG_PREFIX: &str = "client.tag.";
 pub(super) const RAW_PREFIX: &str = "librdkafka.";
 
 /// Each prefix with the clients that it reaches. A later one overrides an earlier one.
@@ -200,6 +202,9 @@ pub(super) fn check(key: &str, value: &str) -> Result<Rule, String> {
             ));
         }
         return Ok(Same);
+    }
+    if key.starts_with(TAG_PREFIX) {
+        return Ok(Own);
     }
     let lowercase = key.to_lowercase();
     let distances =

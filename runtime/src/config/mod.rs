@@ -21,7 +21,9 @@ pub(crate) use self::budget::MemoryBudget;
 pub use self::builder::ConfigBuilder;
 pub(crate) use self::clients::Client;
 use crate::cluster::memory::MemoryCluster;
+use crate::placement::Rules;
 use crate::progress::RestoreListener;
+use crate::state::StateListener;
 
 /// What a crash can do to results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,6 +50,12 @@ pub struct Config {
     pub(crate) replication_factor: i32,
     pub(crate) topic_config: BTreeMap<String, String>,
     pub(crate) group_instance_id: Option<String>,
+    pub(crate) server: Option<String>,
+    pub(crate) tags: BTreeMap<String, String>,
+    pub(crate) placement: Rules,
+    pub(crate) state_listener: Option<StateListener>,
+    pub(crate) cleanup_delay: Duration,
+    pub(crate) join_timeout: Duration,
     pub(crate) budget: MemoryBudget,
     optimization: Optimization,
     pub(crate) verify_state: bool,

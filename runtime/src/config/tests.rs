@@ -230,3 +230,17 @@ fn topology_optimization_has_javas_values_and_default() {
             .contains("must be none, all, or a list")
     );
 }
+
+#[test]
+fn tags_and_the_server_are_checked() {
+    let base =
+        || Config::builder("app").bootstrap_servers("unused").zone("a").set("client.tag.rack", 7);
+    assert_eq!(base().build().unwrap().tags.len(), 2);
+    let listing = |tags| base().set("rack.aware.assignment.tags", tags).build();
+    assert_eq!(listing("zone").unwrap().tags, [("zone".into(), "a".into())].into());
+    assert!(listing("zone, cell").unwrap_err().to_string().contains("client.tag.cell"));
+    assert!(base().application_server("[::1]:80").build().is_ok());
+    assert!(
+        base().application_server("host").build().unwrap_err().to_string().contains("host:port")
+    );
+}

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use millbeck_native::GroupMetadata;
 use rdkafka::consumer::Consumer as _;
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tokio::sync::{oneshot, watch};
 
 use super::errors::{from_code, from_kafka};
@@ -58,20 +58,26 @@ impl GroupMember {
 }
 
 fn poll(consumer: &KafkaConsumer, publisher: &watch::Sender<Seat>) {
-    let fault = match consumer.poll(POLL_INTERVAL) {
-        Some(Err(KafkaError::MessageConsumptionFatal(_))) => {
+    let error = consumer.poll(POLL_INTERVAL).and_then(|polled| polled.err());
+    let fault = match &error {
+        Some(KafkaError::MessageConsumptionFatal(_)) => {
             consumer.client().fatal_error().map(|(code, detail)| from_code(DOING, code, &detail))
         }
-        Some(Err(error)) => Some(from_kafka(DOING, &error)).filter(|error| !is_transient(error)),
-        Some(Ok(_)) | None => None,
+        Some(error) => Some(from_kafka(DOING, error)).filter(|error| !is_transient(error)),
+        None => None,
     };
-    let member_id = GroupMetadata::of(consumer)
-        .map(|metadata| metadata.member_id())
-        .filter(|id| !id.is_empty());
+    let code = error.and_then(|error| error.rdkafka_error_code());
+    let metadata = GroupMetadata::of(consumer);
+    let generation = metadata.as_ref().map_or(-1, GroupMetadata::generation);
+    let member_id = metadata.map(|metadata| metadata.member_id()).filter(|id| !id.is_empty());
     let leader = consumer.assignment().is_ok_and(|assigned| assigned.count() > 0);
     publisher.send_if_modified(|seat| {
-        let changed = seat.member_id != member_id || seat.leader != leader || fault.is_some();
-        *seat = Seat { member_id, leader, fault: seat.fault.take().or(fault) };
+        let refused =
+            member_id.is_none() && (seat.refused || code == Some(Code::InconsistentGroupProtocol));
+        let changed = fault.is_some()
+            || (&seat.member_id, seat.generation, seat.refused, seat.leader)
+                != (&member_id, generation, refused, leader);
+        *seat = Seat { member_id, generation, refused, leader, fault: seat.fault.take().or(fault) };
         changed
     });
 }

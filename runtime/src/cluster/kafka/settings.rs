@@ -10,6 +10,9 @@ use super::unsent::QUEUED_OVERHEAD;
 use crate::cluster::{ProducerSpec, Purpose};
 use crate::config::{Client, Config};
 
+/// The broker's own limit, unless that has been raised, is less.
+const CONTROL_RECORD_BYTES: usize = 8 << 20;
+
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
 fn assemble(
@@ -76,7 +79,10 @@ pub(super) fn member(config: &Config) -> ClientConfig {
         ("partition.assignment.strategy", "cooperative-sticky"),
         ("auto.offset.reset", "latest"),
     ];
-    let mut settings = manual_consumer(config, Client::MainConsumer, "member", &[], &fixed);
+    // Nobody leads until the members have seen a deleted control topic come back.
+    let refresh = config.topic_check_interval.as_millis().clamp(100, 3_600_000).to_string();
+    let defaults = [("topic.metadata.refresh.interval.ms", refresh.as_str())];
+    let mut settings = manual_consumer(config, Client::MainConsumer, "member", &defaults, &fixed);
     if let Some(instance) = &config.group_instance_id {
         settings.set("group.instance.id", instance);
     }
@@ -102,6 +108,7 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, shares: Shares) -> Cli
     let (client, role, committed_only) = match purpose {
         Purpose::Input => (Client::MainConsumer, "input", config.read_committed),
         Purpose::Restore => (Client::RestoreConsumer, "restore", true),
+        Purpose::Control => (Client::RestoreConsumer, "control", true),
     };
     let fixed = [
         ("isolation.level", if committed_only { "read_committed" } else { "read_uncommitted" }),
@@ -109,6 +116,9 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, shares: Shares) -> Cli
         ("enable.partition.eof", "true"),
     ];
     let mut settings = manual_consumer(config, client, role, &defaults, &fixed);
+    if purpose == Purpose::Control {
+        settings.set("fetch.min.bytes", "1").set("fetch.wait.max.ms", "500");
+    }
     // librdkafka wants this to be no more than `fetch.max.bytes`. It limits no record that is read.
     let response = settings.get("fetch.max.bytes").and_then(|bytes| bytes.parse().ok());
     let largest = response.unwrap_or(LEAST_FETCH).clamp(LEAST_FETCH, 1_000_000);
@@ -154,7 +164,8 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
         defaults.push(("queue.buffering.max.kbytes", kilobytes));
         defaults.push(("queue.buffering.max.messages", records));
     }
-    let max_bytes = config.task.max_record_bytes.to_string();
+    let max_bytes = if spec.control { CONTROL_RECORD_BYTES } else { config.task.max_record_bytes };
+    let max_bytes = max_bytes.to_string();
     let timeout = timeout.as_millis().to_string();
     let fixed = [
         ("acks", "all"),
@@ -164,6 +175,9 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
         ("message.timeout.ms", &timeout),
     ];
     let mut settings = assemble(config, Client::Producer, "producer", &defaults, &fixed);
+    if spec.control {
+        settings.set("queue.buffering.max.kbytes", (CONTROL_RECORD_BYTES >> 9).to_string());
+    }
     if let Some(id) = &spec.transactional_id {
         settings.set("transactional.id", id).set("transaction.timeout.ms", &timeout);
     }

@@ -22,6 +22,7 @@ impl Shares {
         let allowance = match purpose {
             Purpose::Input => config.budget.input(),
             Purpose::Restore => config.budget.restore(),
+            Purpose::Control => config.budget.control(),
         };
         Self { allowance, share: allowance / partitions.max(FETCHES_IN_RESPONSE) }
     }

@@ -15,17 +15,51 @@ pub(super) struct StoredTopic {
     pub logs: Vec<Log>,
 }
 
+pub(super) struct StoredMember {
+    pub instance_id: Option<String>,
+    pub seat: watch::Sender<Seat>,
+}
+
 #[derive(Default)]
 pub(super) struct StoredGroup {
     /// In the order of joining. The first leads.
-    pub members: Vec<watch::Sender<Seat>>,
+    pub members: Vec<StoredMember>,
     pub offsets: HashMap<TopicPartition, CommittedOffset>,
+    generation: i32,
 }
 
 impl StoredGroup {
-    pub fn elect(&self) {
+    /// A static member takes its predecessor's place, and that is no rebalance.
+    pub fn join(&mut self, member: StoredMember) {
+        let same = |other: &&mut StoredMember| {
+            other.instance_id.is_some() && other.instance_id == member.instance_id
+        };
+        if let Some(place) = self.members.iter_mut().find(same) {
+            let fenced =
+                Error::new(ErrorKind::Config, "another instance has taken this one's place")
+                    .advise("Give each instance its own group.instance.id");
+            let seat = Seat { fault: Some(fenced), ..Seat::default() };
+            std::mem::replace(place, member).seat.send_replace(seat);
+        } else {
+            self.members.push(member);
+            self.generation += 1;
+        }
+        self.elect();
+    }
+
+    pub fn remove(&mut self, seat: &watch::Sender<Seat>) {
+        if let Some(place) = self.members.iter().position(|it| it.seat.same_channel(seat)) {
+            self.members.remove(place).seat.send_replace(Seat::default());
+            self.generation += 1;
+            self.elect();
+        }
+    }
+
+    fn elect(&self) {
         for (place, member) in self.members.iter().enumerate() {
-            member.send_modify(|seat| seat.leader = place == 0);
+            member
+                .seat
+                .send_modify(|it| (it.leader, it.generation) = (place == 0, self.generation));
         }
     }
 }
@@ -82,12 +116,13 @@ impl Broker {
     }
 
     pub fn evict_members(&mut self) {
-        let members: Vec<_> =
-            self.groups.values().flat_map(|group| group.members.clone()).collect();
-        for member in members {
+        self.groups.values_mut().for_each(|group| group.generation += 1);
+        let members = self.groups.values().flat_map(|group| &group.members);
+        for seat in Vec::from_iter(members.map(|member| member.seat.clone())) {
             let member_id = Some(self.fresh_member_id());
-            member.send_modify(|seat| seat.member_id = member_id);
+            seat.send_modify(|seat| seat.member_id = member_id);
         }
+        self.groups.values().for_each(StoredGroup::elect);
     }
 
     /// Takes the oldest waiting fault among `kinds`.

@@ -10,7 +10,7 @@ use millbeck_core::{Error, ErrorKind, TopicPartition};
 use tokio::sync::watch;
 
 use super::MemoryCluster;
-use super::broker::StoredTopic;
+use super::broker::{StoredMember, StoredTopic};
 use super::producer::MemoryProducer;
 use crate::cluster::{
     Cluster, CommittedOffset, Consumer, Feed, Group, Member, Producer, ProducerSpec, Purpose,
@@ -92,13 +92,14 @@ impl Cluster for Connection {
     async fn group(&self) -> Result<Group> {
         self.cluster.inspect(|broker| {
             let seats = &broker.group(self.config.application_id()).members;
-            let members = seats.iter().filter_map(|seat| seat.borrow().member_id.clone()).collect();
+            let members =
+                seats.iter().filter_map(|it| it.seat.borrow().member_id.clone()).collect();
             Ok(Group { stable: !seats.is_empty(), members })
         })
     }
 
     async fn consumer(&self, purpose: Purpose, _partitions: usize) -> Result<Arc<dyn Consumer>> {
-        let committed_only = purpose == Purpose::Restore || self.config.read_committed;
+        let committed_only = purpose != Purpose::Input || self.config.read_committed;
         Ok(Arc::new(MemoryConsumer { cluster: self.cluster.clone(), committed_only }))
     }
 
@@ -108,9 +109,9 @@ impl Cluster for Connection {
                 member_id: Some(broker.fresh_member_id()),
                 ..Seat::default()
             });
-            let group = broker.group(self.config.application_id());
-            group.members.push(seat.clone());
-            group.elect();
+            let instance_id = self.config.group_instance_id.clone();
+            let member = StoredMember { instance_id, seat: seat.clone() };
+            broker.group(self.config.application_id()).join(member);
             seat
         });
         Ok(Arc::new(MemoryMember { connection: self.clone(), seat }))
@@ -165,12 +166,16 @@ struct MemoryMember {
 
 impl MemoryMember {
     fn quit(&self) {
-        self.connection.cluster.change(|broker| {
-            let group = broker.group(self.connection.config.application_id());
-            group.members.retain(|seat| !seat.same_channel(&self.seat));
-            group.elect();
-            self.seat.send_replace(Seat::default());
-        });
+        let (Connection { cluster, config }, seat) = (self.connection.clone(), self.seat.clone());
+        let session = config.group_instance_id.as_ref().map(|_| config.session_timeout);
+        let remove = move || cluster.change(|it| it.group(config.application_id()).remove(&seat));
+        match session.zip(tokio::runtime::Handle::try_current().ok()) {
+            Some((session, runtime)) => drop(runtime.spawn(async move {
+                tokio::time::sleep(session).await;
+                remove();
+            })),
+            None => remove(),
+        }
     }
 }
 

@@ -1,0 +1,183 @@
+//! How far this instance's state of each task reaches, whether the task is running here, is followed,
+//! or has only left files. Files that are no longer wanted are deleted.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use millbeck_core::TaskId;
+use millbeck_processor::store::Backing;
+use millbeck_processor::topology::SubTopology;
+use millbeck_stores::{Log, Marks, TaskState};
+use tokio::time::{Instant, sleep};
+
+use crate::checkpoint;
+use crate::cluster::Result;
+use crate::instance::Instance;
+
+const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
+/// Files that nobody follows are measured only every so many times.
+const DORMANT_PERIOD: u64 = 10;
+
+pub(crate) type Copies = BTreeMap<TaskId, Copy>;
+
+#[derive(Default)]
+pub(crate) struct Copy {
+    marks: Marks,
+    /// Whether it is known to have all that is committed, without asking the broker.
+    current: bool,
+    gauge: Option<Gauge>,
+    /// Since when it has been only files.
+    dormant: Option<Instant>,
+}
+
+/// In offsets, over all of a task's logs.
+#[derive(Clone, Copy, Default)]
+struct Gauge {
+    lag: u64,
+    length: u64,
+}
+
+/// Whether another instance can keep the tasks' state current.
+pub(crate) fn can_be_copied(sub: &SubTopology) -> bool {
+    sub.stores.iter().any(|store| store.backing != Backing::None)
+}
+
+/// The tasks that an earlier process left files of.
+pub(crate) fn dormant(found: BTreeMap<TaskId, Marks>) -> Copies {
+    let copy = |marks| Copy { marks, dormant: Some(Instant::now()), ..Copy::default() };
+    found.into_iter().map(|(task, marks)| (task, copy(marks))).collect()
+}
+
+/// Changes a copy. Those who watch are woken only by what can change a plan.
+fn update(instance: &Instance, task: TaskId, change: impl FnOnce(&mut Copy)) {
+    let acceptable = instance.config.placement.acceptable_lag;
+    let gist = |copy: &Copy| copy.gauge.map(|it| (it.lag <= acceptable, it.length <= acceptable));
+    instance.copies.send_if_modified(|copies| {
+        let copy = copies.entry(task).or_default();
+        let before = gist(copy);
+        change(copy);
+        gist(copy) != before
+    });
+}
+
+/// Says where a task's open stores stand, and whether that is the end of their logs.
+pub(crate) fn note(instance: &Instance, task: TaskId, state: &TaskState, current: bool) {
+    if state.stores.is_empty() {
+        return;
+    }
+    update(instance, task, |copy| {
+        *copy = Copy { marks: state.marks(), current, gauge: copy.gauge, dormant: None };
+        if current {
+            let positions = copy.marks.values().flat_map(|mark| &mark.positions);
+            copy.gauge = Some(Gauge { lag: 0, length: positions.sum::<i64>().unsigned_abs() });
+        }
+    });
+}
+
+/// Says that a task's stores are being closed, so that only the persistent ones are left.
+pub(crate) fn park(instance: &Instance, task: TaskId, state: &TaskState) {
+    if state.persistent().next().is_none() {
+        instance.copies.send_if_modified(|copies| copies.remove(&task).is_some());
+    } else {
+        let (marks, dormant) = (state.persistent_marks(), Some(Instant::now()));
+        update(instance, task, |copy| *copy = Copy { marks, dormant, current: false, ..*copy });
+    }
+}
+
+/// Each copy's lag, and the tasks whose whole logs are within the acceptable lag.
+pub(crate) fn lags(instance: &Instance) -> (BTreeMap<TaskId, u64>, BTreeSet<TaskId>) {
+    let (copies, acceptable) = (instance.copies.borrow(), instance.config.placement.acceptable_lag);
+    let gauges = || copies.iter().filter_map(|(&task, copy)| Some((task, copy.gauge?)));
+    let short = gauges().filter(|(_, gauge)| gauge.length <= acceptable).map(|(task, _)| task);
+    (gauges().map(|(task, gauge)| (task, gauge.lag)).collect(), short.collect())
+}
+
+pub(crate) async fn measure_all(instance: &Instance) {
+    instance.copies.send_modify(|copies| copies.values_mut().for_each(|it| it.current = false));
+    measure(instance, true).await;
+}
+
+/// Keeps measuring the copies and deleting the unwanted ones.
+pub(crate) async fn tend(instance: &Instance) -> Infallible {
+    let mut turn = 0_u64;
+    loop {
+        sleep(MEASURE_INTERVAL).await;
+        turn += 1;
+        measure(instance, turn.is_multiple_of(DORMANT_PERIOD)).await;
+        clean_up(instance).await;
+    }
+}
+
+async fn measure(instance: &Instance, dormant_too: bool) {
+    let layout = instance.layout();
+    let due = |(&task, copy): (&TaskId, &Copy)| {
+        (layout.has(task) && !copy.current && (dormant_too || copy.dormant.is_none()))
+            .then_some(task)
+    };
+    let due = Vec::from_iter(instance.copies.borrow().iter().filter_map(due));
+    for task in due {
+        let logs = match logs_of(instance, task).await {
+            Ok(logs) => logs,
+            Err(error) => return tracing::debug!("the lags were not measured this time: {error}"),
+        };
+        // It may have been dropped, or have caught up, while the broker was asked.
+        if instance.copies.borrow().get(&task).is_some_and(|copy| !copy.current) {
+            update(instance, task, |copy| copy.gauge = Some(gauge(&logs, &copy.marks)));
+        }
+    }
+}
+
+/// By store: its log's id, and the offsets that a restore from nothing would read.
+type Logs = BTreeMap<String, (u128, std::ops::Range<i64>)>;
+
+async fn logs_of(instance: &Instance, task: TaskId) -> Result<Logs> {
+    let (topics, mut logs) = (instance.topics.borrow().clone(), Logs::new());
+    for store in &instance.topology.sub_topologies()[task.sub_topology as usize].stores {
+        let (log, is_input) = match store.spec(&instance.config.task, task.partition).log {
+            Log::Changelog(log) => (log, false),
+            Log::Source(log) => (log, true),
+            Log::None | Log::Global(_) => continue,
+        };
+        let info = topics.info(&log.topic).filter(|info| log.partition < info.partitions);
+        let Some(info) = info else { continue };
+        let mut extent = instance.cluster.extent(&log).await?;
+        if is_input {
+            let committed = instance.cluster.committed(vec![log]).await?.pop().flatten();
+            extent.end = committed.map_or(extent.start, |it| it.offset.max(extent.start));
+        }
+        logs.insert(store.name.to_string(), (info.id, extent));
+    }
+    Ok(logs)
+}
+
+fn gauge(logs: &Logs, marks: &Marks) -> Gauge {
+    logs.iter().fold(Gauge::default(), |sum, (store, (id, extent))| {
+        let mark = marks.get(store).filter(|mark| mark.log_id == *id);
+        let position = mark.and_then(|mark| mark.positions.first()).copied().unwrap_or(0);
+        let lag = (extent.end - position.max(extent.start)).max(0).unsigned_abs();
+        Gauge { lag: sum.lag + lag, length: sum.length + extent.end.unsigned_abs() }
+    })
+}
+
+/// Deletes the files of tasks that another instance has had for `state.cleanup.delay.ms`.
+async fn clean_up(instance: &Instance) {
+    let (roster, duties) = (instance.roster.borrow().clone(), instance.duties.borrow().clone());
+    let unwanted = |task: &TaskId, copy: &Copy| {
+        copy.dormant.is_some_and(|since| since.elapsed() >= instance.config.cleanup_delay)
+            && [&duties.active, &duties.coming, &duties.standby].iter().all(|it| !it.contains(task))
+            && roster.values().any(|report| report.tasks.contains(task))
+    };
+    let mut doomed = Vec::new();
+    instance.copies.send_if_modified(|copies| {
+        doomed.extend(copies.iter().filter(|it| unwanted(it.0, it.1)).map(|(&task, _)| task));
+        copies.retain(|task, _| !doomed.contains(task));
+        !doomed.is_empty()
+    });
+    for task in doomed {
+        match checkpoint::delete_files(instance, task).await {
+            Ok(()) => tracing::info!("deleted the files of the task {task}, which has moved away"),
+            Err(error) => tracing::warn!("{error}"),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The control topic, followed: each member's latest report, and the latest plan.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use futures::StreamExt;
+use millbeck_core::{Batch, Error, ErrorKind, RawRecord, Timestamp, TopicPartition};
+use serde::Serialize;
+use tokio::time::timeout;
+
+use super::records::{self, PLAN_KEY, Plan, Report};
+use crate::blocking::thread_gone;
+use crate::cluster::{Feed, Member, Producer, ProducerSpec, Purpose, Result};
+use crate::instance::Instance;
+use crate::topics;
+
+/// What the control topic says.
+#[derive(Default)]
+pub(super) struct Notices {
+    /// By member id. One that cannot be read matters only if its member is alive.
+    pub reports: BTreeMap<String, anyhow::Result<Arc<Report>>>,
+    /// The members whose last record is an older report, which is the one that compaction would keep.
+    pub overtaken: BTreeSet<String>,
+    pub plan: Option<Plan>,
+}
+
+impl Notices {
+    fn note(&mut self, record: &RawRecord<'_>, topic_id: u128) {
+        let key = String::from_utf8_lossy(record.key.unwrap_or_default()).into_owned();
+        if key == PLAN_KEY {
+            // The leader writes again a plan that it cannot read.
+            self.plan = record.value.and_then(|plan| records::decode(plan, topic_id).ok()?);
+            return;
+        }
+        self.overtaken.remove(&key);
+        let Some(value) = record.value else { return drop(self.reports.remove(&key)) };
+        match (records::decode::<Report>(value, topic_id).transpose(), self.report(&key)) {
+            (Some(Ok(late)), Some(known)) if late.sequence < known.sequence => {
+                self.overtaken.insert(key);
+            }
+            (Some(report), _) => drop(self.reports.insert(key, report.map(Arc::new))),
+            (None, _) => drop(self.overtaken.insert(key)),
+        }
+    }
+
+    pub fn report(&self, member_id: &str) -> Option<&Arc<Report>> {
+        self.reports.get(member_id)?.as_ref().ok()
+    }
+}
+
+/// One connection to one control topic. After an error it is of no further use.
+pub(super) struct Board {
+    instance: Arc<Instance>,
+    pub control: TopicPartition,
+    topic_id: u128,
+    producer: Box<dyn Producer>,
+    feed: Feed,
+    pub position: i64,
+    pub notices: Notices,
+}
+
+impl Board {
+    /// Creates the topic if it is missing, and reads it.
+    pub async fn open(instance: &Arc<Instance>, member: &dyn Member) -> Result<Self> {
+        let (control, topic_id) = topics::ensure_control(instance).await?;
+        let start = instance.cluster.extent(&control).await?.start;
+        let consumer = instance.cluster.consumer(Purpose::Control, 1).await?;
+        let mut board = Self {
+            instance: instance.clone(),
+            feed: consumer.read(control.clone(), start),
+            producer: member.producer(ProducerSpec { control: true, ..Default::default() }).await?,
+            control,
+            topic_id,
+            position: start,
+            notices: Notices::default(),
+        };
+        board.catch_up().await?;
+        Ok(board)
+    }
+
+    fn failed(&self, what: &str) -> Error {
+        Error::new(ErrorKind::Unavailable, what).on_partition(&self.control)
+    }
+
+    /// Takes up the next records that come. It can be dropped at any time.
+    pub async fn follow(&mut self) -> Result<()> {
+        let fetched = self.feed.next().await.ok_or_else(thread_gone)??;
+        fetched.records.iter().for_each(|(record, _)| self.notices.note(&record, self.topic_id));
+        self.position = fetched.next_offset;
+        Ok(())
+    }
+
+    /// Reads to the topic's present end.
+    pub async fn catch_up(&mut self) -> Result<()> {
+        let end = self.instance.cluster.extent(&self.control).await?.end;
+        while self.position < end {
+            let followed = timeout(self.instance.config.request_timeout(), self.follow()).await;
+            followed.map_err(|_| self.failed("cannot read the control topic"))??;
+        }
+        self.confirm_topic().await
+    }
+
+    /// Fails if the topic has been deleted, in which case what was read may be from two topics.
+    pub async fn confirm_topic(&mut self) -> Result<()> {
+        let found = self.instance.cluster.describe(vec![self.control.topic.to_string()]).await?;
+        let same = found.values().any(|info| info.id == self.topic_id);
+        if same { Ok(()) } else { Err(self.failed("the control topic has been deleted")) }
+    }
+
+    /// Writes records, or with `None` tombstones, and reads them back.
+    pub async fn post(
+        &mut self,
+        records: &[(&str, Option<&(impl Serialize + Sync)>)],
+    ) -> Result<()> {
+        let mut batch = Batch::default();
+        for (key, body) in records {
+            let value = body.map(|body| records::encode(body, self.topic_id));
+            let (key, value) = (Some(key.as_bytes()), value.as_deref());
+            batch.push(
+                RawRecord { key, value, timestamp: Timestamp::now(), ..Default::default() },
+                0,
+            );
+        }
+        let write = async {
+            self.producer.send(self.control.topic.clone(), batch, false).await?;
+            self.producer.flush().await
+        };
+        let written = timeout(self.instance.config.request_timeout(), write).await;
+        written.map_err(|_| self.failed("cannot write to the control topic"))??;
+        self.catch_up().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millbeck_core::TaskId;
+
+    use super::*;
+
+    #[test]
+    fn a_report_that_arrives_late_does_not_undo_a_claim() {
+        let (mut notices, claimed) = (Notices::default(), BTreeSet::from([TaskId::new(0, 0)]));
+        let writes = [(2, 7, false), (1, 7, true), (2, 7, false), (3, 6, true)];
+        for (sequence, topic_id, late) in writes {
+            let tasks = if late { BTreeSet::new() } else { claimed.clone() };
+            let value = records::encode(&Report { sequence, tasks, ..Report::default() }, topic_id);
+            let record = RawRecord { key: Some(b"m"), value: Some(&value), ..RawRecord::default() };
+            notices.note(&record, 7);
+            assert_eq!(notices.report("m").unwrap().tasks, claimed);
+            assert_eq!(notices.overtaken.contains("m"), late);
+        }
+    }
+}

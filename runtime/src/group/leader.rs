@@ -1,0 +1,90 @@
+//! The leader's work: it turns the members' reports into a plan. A stale or a second leader can cost
+//! time, and never correctness.
+
+use std::collections::BTreeSet;
+
+use super::Roster;
+use super::board::Board;
+use super::records::{PLAN_KEY, Plan};
+use crate::cluster::Result;
+use crate::copies;
+use crate::instance::Instance;
+use crate::placement::{Host, Share, Situation, Tasks, place};
+use crate::round::crashed;
+
+/// With this many pairs of a task and an instance, a plan takes about a millisecond.
+const QUICK_PAIRS: usize = 10_000;
+
+#[derive(Default)]
+pub(super) struct Leader {
+    /// What the latest plan that left nothing to change was made from.
+    settled: Option<(Vec<String>, Situation)>,
+}
+
+impl Leader {
+    pub async fn plan(
+        &mut self,
+        instance: &Instance,
+        board: &mut Board,
+        roster: &Roster,
+    ) -> Result<()> {
+        let previous = board.notices.plan.as_ref();
+        let basis = situation(instance, roster, previous);
+        if basis.0.is_empty() || (previous.is_some() && self.settled.as_ref() == Some(&basis)) {
+            return Ok(());
+        }
+        let (names, situation) = basis.clone();
+        let tasks: usize = situation.tasks.iter().map(|tasks| tasks.count as usize).sum();
+        let shares = if tasks * names.len() <= QUICK_PAIRS {
+            place(&situation)
+        } else {
+            tokio::task::spawn_blocking(move || place(&situation)).await.map_err(crashed)?
+        };
+        let plan = Plan { shares: names.into_iter().zip(shares).collect() };
+        if previous == Some(&plan) {
+            self.settled = Some(basis);
+            return Ok(());
+        }
+        tracing::debug!("a new plan: {plan:?}");
+        board.post(&[(PLAN_KEY, Some(&plan))]).await
+    }
+}
+
+/// The names of the members that are staying, and what the plan for them is made from.
+fn situation(
+    instance: &Instance,
+    roster: &Roster,
+    previous: Option<&Plan>,
+) -> (Vec<String>, Situation) {
+    let staying = roster.iter().filter(|(_, report)| !report.leaving);
+    let mut hosts = Vec::from_iter(staying.map(|(member, report)| {
+        let name = report.name(member);
+        let reported = || Share {
+            active: report.tasks.clone(),
+            standby: report.standbys.clone(),
+            warmup: BTreeSet::new(),
+        };
+        let share =
+            previous.and_then(|plan| plan.shares.get(name)).map_or_else(reported, Share::clone);
+        (name.to_owned(), Host { tags: report.tags.clone(), lags: report.lags.clone(), share })
+    }));
+    hosts.sort_by(|(one, _), (other, _)| one.cmp(other));
+    let (names, hosts) = hosts.into_iter().unzip();
+
+    // A copy that is behind may not know that the log has grown.
+    let mut short = BTreeSet::from_iter(roster.values().flat_map(|report| report.short.clone()));
+    for report in roster.values() {
+        report
+            .lags
+            .keys()
+            .filter(|it| !report.short.contains(it))
+            .for_each(|it| _ = short.remove(it));
+    }
+    let layout = instance.layout();
+    let subs = instance.topology.sub_topologies().iter().enumerate();
+    let tasks = subs.map(|(index, sub)| Tasks {
+        count: layout.task_count(index),
+        stateful: copies::can_be_copied(sub),
+    });
+    (names, Situation { tasks: tasks.collect(), short, hosts, rules: instance.config.placement })
+}

@@ -1,0 +1,62 @@
+//! What of a topology must be the same on two instances, for a task's id to mean the same on both.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use millbeck_processor::topology::{Subscription, Topology};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Outline(Vec<Part>);
+
+/// A sub-topology.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Part {
+    sources: BTreeSet<String>,
+    /// Each store's kind, which shapes its changelog's records.
+    stores: BTreeMap<String, String>,
+}
+
+impl Outline {
+    pub fn of(topology: &Topology) -> Self {
+        let parts = topology.sub_topologies().iter().map(|sub| {
+            let sources = sub.sources.iter().flat_map(|source| match &source.subscription {
+                Subscription::Topics(topics) => topics.clone(),
+                Subscription::Pattern { text, .. } => vec![format!("pattern {text}")],
+                Subscription::Repartition { name, .. } => vec![format!("internal {name}")],
+            });
+            let stores = sub.stores.iter().map(|it| (it.name.to_string(), it.layout.kind().into()));
+            Part { sources: sources.collect(), stores: stores.collect() }
+        });
+        Self(parts.collect())
+    }
+
+    /// The first difference that keeps the two from sharing tasks. A store that only one has is none.
+    pub fn misfit(&self, there: &Self) -> Option<String> {
+        let none = Part::default();
+        for sub in 0..self.0.len().max(there.0.len()) {
+            let [ours, theirs] = [self, there].map(|it| &it.0.get(sub).unwrap_or(&none).sources);
+            if ours != theirs {
+                return Some(format!(
+                    "sub-topology {sub} reads {ours:?} here and {theirs:?} there"
+                ));
+            }
+        }
+        self.stores().find_map(|(name, sub, kind)| {
+            let (_, their_sub, their_kind) = there.stores().find(|(other, ..)| *other == name)?;
+            if sub != their_sub {
+                Some(format!(
+                    "the store {name:?} is in sub-topology {sub} here and {their_sub} there"
+                ))
+            } else {
+                (kind != their_kind).then(|| {
+                    format!("the store {name:?} is {kind:?} here and {their_kind:?} there")
+                })
+            }
+        })
+    }
+
+    fn stores(&self) -> impl Iterator<Item = (&String, usize, &String)> {
+        let parts = self.0.iter().enumerate();
+        parts.flat_map(|(sub, part)| part.stores.iter().map(move |(name, it)| (name, sub, it)))
+    }
+}

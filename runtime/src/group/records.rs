@@ -1,0 +1,111 @@
+//! The control topic's records. `docs/formats.md` describes them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use millbeck_core::TaskId;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::outline::Outline;
+use crate::placement::Share;
+
+const FORMAT_VERSION: u32 = 1;
+/// No member id is like it, since each ends in a UUID. Theirs are the keys of the reports.
+pub(super) const PLAN_KEY: &str = "plan";
+
+/// What a member says of itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// A write that was given up on can still arrive, after a later one. The highest counts.
+    pub sequence: u64,
+    /// Where the control topic ended when the member joined, which tells who was there first.
+    pub joined: i64,
+    pub instance_id: Option<String>,
+    pub transactional_id: Option<String>,
+    pub server: Option<String>,
+    pub tags: BTreeMap<String, String>,
+    pub topology: Outline,
+    pub leaving: bool,
+    /// Those that it has locked, and those that it is about to.
+    pub tasks: BTreeSet<TaskId>,
+    pub claims: BTreeSet<TaskId>,
+    pub standbys: BTreeSet<TaskId>,
+    pub lags: BTreeMap<TaskId, u64>,
+    /// The tasks whose whole logs are within the acceptable lag.
+    pub short: BTreeSet<TaskId>,
+}
+
+impl Report {
+    /// What plans call the member. A static one keeps its name through a restart.
+    pub fn name<'a>(&'a self, member_id: &'a str) -> &'a str {
+        self.instance_id.as_deref().unwrap_or(member_id)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    /// By the members' names.
+    pub shares: BTreeMap<String, Share>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    version: u32,
+    /// The control topic's id: what was meant for an earlier topic of that name is void.
+    topic_id: String,
+    #[serde(flatten)]
+    body: T,
+}
+
+fn text(topic_id: u128) -> String {
+    format!("{topic_id:032x}")
+}
+
+pub(super) fn encode(body: &impl Serialize, topic_id: u128) -> Vec<u8> {
+    let envelope = Envelope { version: FORMAT_VERSION, topic_id: text(topic_id), body };
+    serde_json::to_vec(&envelope).expect("a control record is plain data")
+}
+
+/// `None` if it was written for another topic. Fields that a later Millbeck has added are passed over.
+pub(super) fn decode<T: DeserializeOwned>(
+    bytes: &[u8],
+    topic_id: u128,
+) -> anyhow::Result<Option<T>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let Versioned { version } = serde_json::from_slice(bytes)?;
+    anyhow::ensure!(
+        version == FORMAT_VERSION,
+        "its format is version {version}, and this Millbeck reads {FORMAT_VERSION}"
+    );
+    let envelope: Envelope<T> = serde_json::from_slice(bytes)?;
+    Ok((envelope.topic_id == text(topic_id)).then_some(envelope.body))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_formats_are_pinned() {
+        let [report, plan] = include_str!("../../../tests/data/control-1.jsonl")
+            .lines()
+            .map(str::as_bytes)
+            .collect::<Vec<_>>()[..]
+        else {
+            panic!("the fixture has two lines")
+        };
+        let read: Report = decode(report, 7).unwrap().unwrap();
+        assert_eq!((read.name("m"), read.lags[&TaskId::new(0, 1)]), ("orders-0", 250));
+        assert_eq!(encode(&read, 7), report);
+        let read: Plan = decode(plan, 7).unwrap().unwrap();
+        assert_eq!(read.shares["orders-0"].warmup, [TaskId::new(0, 2)].into());
+        assert_eq!(encode(&read, 7), plan);
+
+        assert_eq!(decode::<Report>(report, 8).unwrap(), None);
+        let newer = decode::<Report>(br#"{"version":2,"tasks":"anything"}"#, 7).unwrap_err();
+        assert!(newer.to_string().contains("version 2"), "{newer}");
+    }
+}

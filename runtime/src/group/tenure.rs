@@ -1,0 +1,263 @@
+//! One term of a member: it reports, follows the plan, and takes and gives up locks.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millbeck_core::TaskId;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Term;
+use super::board::Board;
+use super::leader::Leader;
+use super::lock::{Lock, Step};
+use super::peers::Peers;
+use super::records::Report;
+use crate::backoff::Backoff;
+use crate::cluster::{Member, ProducerSpec, Result, is_transient};
+use crate::config::Guarantee;
+use crate::copies;
+use crate::instance::Instance;
+use crate::placement::Share;
+
+/// How often a group that is rebalancing is listed.
+const REBALANCE_INTERVAL: Duration = Duration::from_millis(100);
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// Lags that change no plan are reported this long apart for each member of the group, so that the
+/// control topic's rate does not grow with the group.
+const LAG_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(super) struct Tenure<'a> {
+    instance: &'a Arc<Instance>,
+    member: &'a dyn Member,
+    term: Term,
+    lock: Lock<String>,
+    peers: Peers,
+    leader: Leader,
+    /// Its part of the latest plan that named it.
+    share: Option<Share>,
+    /// Its latest report, whether or not that arrived, and when it was sent.
+    own: Report,
+    reported: Instant,
+    /// What it held when it began to leave.
+    bequest: Option<BTreeSet<TaskId>>,
+}
+
+impl<'a> Tenure<'a> {
+    pub fn new(instance: &'a Arc<Instance>, member: &'a dyn Member, member_id: String) -> Self {
+        let (config, peers) = (&instance.config, Peers::new(instance));
+        let transactional_id = (config.guarantee == Guarantee::ExactlyOnce)
+            .then(|| format!("{}-{}", config.application_id(), uuid::Uuid::new_v4()));
+        let own = Report {
+            joined: i64::MAX,
+            instance_id: config.group_instance_id.clone(),
+            transactional_id: transactional_id.clone(),
+            server: config.server.clone(),
+            tags: config.tags.clone(),
+            topology: peers.outline.clone(),
+            ..Report::default()
+        };
+        Self {
+            instance,
+            member,
+            lock: Lock::new(member_id.clone()),
+            term: Term { member_id, transactional_id },
+            peers,
+            leader: Leader::default(),
+            share: None,
+            own,
+            reported: Instant::now(),
+            bequest: None,
+        }
+    }
+
+    /// Ends once the instance is leaving and others have its tasks. Its tasks run on while the
+    /// control topic is out of reach, or is made again.
+    pub async fn serve(&mut self) -> Result<()> {
+        // Whatever it had of a task, another instance may have gone on with it since.
+        copies::measure_all(self.instance).await;
+        let mut backoff = None;
+        loop {
+            match self.attend_board().await {
+                Err(error) if is_transient(&error) => {
+                    tracing::warn!("will read the control topic again: {error}")
+                }
+                outcome => return outcome,
+            }
+            self.lock.withdraw();
+            sleep_until(backoff.insert(Backoff::after(backoff, &self.instance.config)).until).await;
+        }
+    }
+
+    async fn attend_board(&mut self) -> Result<()> {
+        let instance = self.instance;
+        let mut board = Board::open(instance, self.member).await?;
+        self.own.joined = self.own.joined.min(board.position);
+        let (mut seat, mut duties) = (self.member.seat(), instance.duties.subscribe());
+        let (mut copies, mut topics) = (instance.copies.subscribe(), instance.topics.subscribe());
+        let mut closing = instance.closing.subscribe();
+        loop {
+            let position = board.position;
+            if self.turn(&mut board).await? {
+                return Ok(());
+            }
+            let steady = self.peers.group.stable && self.own.sequence > 0;
+            tokio::select! {
+                () = std::future::ready(()), if board.position != position => {}
+                followed = board.follow() => followed?,
+                Ok(()) = seat.changed() => {}
+                _ = duties.changed() => {}
+                _ = copies.changed() => {}
+                _ = topics.changed() => {}
+                _ = closing.changed() => {}
+                () = sleep(if steady { IDLE_INTERVAL } else { REBALANCE_INTERVAL }) => {}
+            }
+        }
+    }
+
+    /// Does what the board, the group and the instance call for, and tells whether it has handed over.
+    async fn turn(&mut self, board: &mut Board) -> Result<bool> {
+        let (instance, seat) = (self.instance, self.member.seat().borrow().clone());
+        let max_age = instance.config.topic_check_interval;
+        let listed = self.peers.group.has(&self.term.member_id);
+        if !listed || !self.peers.is_current(&board.notices, seat.generation, max_age) {
+            board.confirm_topic().await?;
+            self.peers.list(instance, &board.notices, seat.generation).await?;
+        }
+        // The client knows its id before the broker lists it, and a report from then could be buried.
+        if !self.peers.group.has(&self.term.member_id) {
+            return Ok(false);
+        }
+        let own = (self.term.member_id.as_str(), &self.own);
+        let ready = self.peers.are_ready(instance, &board.notices, own)?;
+        self.follow_plan(board);
+        self.report(board).await?;
+        let roster = self.peers.roster(&board.notices);
+        if ready && seat.leader {
+            self.leader.plan(instance, board, &roster).await?;
+            self.follow_plan(board);
+        }
+        let gained = ready && self.claim(board).await?;
+        if gained || seat.leader {
+            self.bury(board).await?;
+        }
+        let heirs = || roster.values().filter(|report| !report.leaving);
+        let handed_over = self.own.tasks.is_empty()
+            && self.bequest.as_ref().is_some_and(|tasks| {
+                heirs().next().is_none()
+                    || tasks.iter().all(|task| heirs().any(|heir| heir.tasks.contains(task)))
+            });
+        instance.roster.send_if_modified(|old| std::mem::replace(old, roster) != *old);
+        Ok(handed_over)
+    }
+
+    /// Turns its share into duties, and lets go of the tasks that are no longer among them.
+    fn follow_plan(&mut self, board: &Board) {
+        let name = self.own.name(&self.term.member_id);
+        if self.instance.is_leaving() {
+            self.bequest.get_or_insert_with(|| self.lock.held().clone());
+            self.share = Some(Share::default());
+        } else if let Some(share) = board.notices.plan.as_ref().and_then(|it| it.shares.get(name)) {
+            self.share = Some(share.clone());
+        }
+        self.instance.duties.send_if_modified(|duties| {
+            let before = duties.clone();
+            duties.term = Some(self.term.clone());
+            if let Some(Share { active, standby, warmup }) = &self.share {
+                duties.planned = true;
+                duties.active = active & self.lock.held();
+                duties.coming = active - self.lock.held();
+                duties.standby = standby | warmup;
+            }
+            self.lock.keep(|task| duties.active.contains(task) || duties.busy.contains(task));
+            *duties != before
+        });
+    }
+
+    /// Writes a report, unless the board has one that is good enough.
+    async fn report(&mut self, board: &mut Board) -> Result<()> {
+        let (lags, short) = copies::lags(self.instance);
+        let next = Report {
+            leaving: self.bequest.is_some(),
+            tasks: self.lock.held().clone(),
+            claims: &self.lock.named() - self.lock.held(),
+            standbys: self.instance.duties.borrow().standby.clone(),
+            lags,
+            short,
+            ..self.own.clone()
+        };
+        let (me, acceptable) =
+            (&self.term.member_id, self.instance.config.placement.acceptable_lag);
+        let gist = |report: &Report| {
+            let lags = report.lags.iter().map(|(&task, &lag)| (task, u64::from(lag > acceptable)));
+            Report { lags: lags.collect(), ..report.clone() }
+        };
+        let interval = LAG_INTERVAL * self.peers.group.members.len() as u32;
+        let recent = self.reported.elapsed() < interval.max(IDLE_INTERVAL);
+        let posted = board.notices.report(me).filter(|_| !board.notices.overtaken.contains(me));
+        if posted.is_some_and(|posted| **posted == next || (recent && gist(posted) == gist(&next)))
+        {
+            return Ok(());
+        }
+        self.own = Report { sequence: next.sequence + 1, ..next };
+        self.reported = Instant::now();
+        board.post(&[(me, Some(&self.own))]).await
+    }
+
+    /// Locks those of its tasks that look free, and tells whether it got any.
+    async fn claim(&mut self, board: &mut Board) -> Result<bool> {
+        let mut free = self.instance.duties.borrow().coming.clone();
+        if free.is_empty() {
+            return Ok(false);
+        }
+        let (holdings, layout) = (self.peers.holdings(&board.notices), self.instance.layout());
+        for other in self.peers.group.members.iter().filter(|it| **it != self.term.member_id) {
+            free.retain(|task| holdings.get(other).is_some_and(|named| !named.contains(task)));
+        }
+        free.retain(|&task| layout.has(task));
+        if free.is_empty() {
+            return Ok(false);
+        }
+        let before = self.lock.held().len();
+        self.lock.claim(free);
+        while let Some(step) = self.lock.step() {
+            match step {
+                Step::Write => {
+                    self.report(board).await?;
+                    self.lock.written();
+                }
+                Step::Read => {
+                    board.catch_up().await?;
+                    self.lock.read(self.peers.holdings(&board.notices));
+                }
+                Step::List(_) => {
+                    let generation = self.member.seat().borrow().generation;
+                    self.peers.list(self.instance, &board.notices, generation).await?;
+                    match &self.peers.group {
+                        group if group.stable => self.lock.listed(&group.members),
+                        _ => self.lock.withdraw(),
+                    }
+                }
+            }
+        }
+        let gained = self.lock.held().len() > before;
+        self.follow_plan(board);
+        Ok(gained)
+    }
+
+    /// Aborts the transactions of members that are gone, for which their successors would otherwise
+    /// wait, and only then deletes their reports.
+    async fn bury(&mut self, board: &mut Board) -> Result<()> {
+        let gone = self.peers.gone.iter().filter(|it| board.notices.reports.contains_key(*it));
+        let tombstones = Vec::from_iter(gone.map(|member| (member.as_str(), None::<&Report>)));
+        for (member, _) in &tombstones {
+            let report = board.notices.report(member);
+            let working = report.filter(|it| !it.tasks.is_empty() || !it.claims.is_empty());
+            if let Some(id) = working.and_then(|report| report.transactional_id.clone()) {
+                let spec = ProducerSpec { transactional_id: Some(id), ..ProducerSpec::default() };
+                self.member.producer(spec).await?;
+            }
+        }
+        if tombstones.is_empty() { Ok(()) } else { board.post(&tombstones).await }
+    }
+}

@@ -1,0 +1,103 @@
+//! Where each task's standbys go: apart from it and from each other, and then evenly.
+
+use super::actives::Home;
+use super::{Situation, Task, UNREPORTED};
+
+struct Placer<'a> {
+    /// For each pair of hosts, the number of tags in which they agree.
+    likeness: Vec<Vec<usize>>,
+    tasks: &'a [&'a Task],
+    homes: &'a [Home],
+    /// By task.
+    standbys: Vec<Vec<usize>>,
+    /// By host.
+    loads: Vec<usize>,
+}
+
+/// Each task's standbys, and the pairs of a task and a host that is to become one once it is warm.
+pub(super) fn place(
+    Situation { hosts, rules, .. }: &Situation,
+    tasks: &[&Task],
+    homes: &[Home],
+) -> (Vec<Vec<usize>>, Vec<(usize, usize)>) {
+    let likeness = hosts.iter().map(|one| {
+        let agreeing = |other: &super::Host| {
+            one.tags.iter().filter(|&(tag, value)| other.tags.get(tag) == Some(value)).count()
+        };
+        hosts.iter().map(agreeing).collect()
+    });
+    let mut placer = Placer {
+        likeness: likeness.collect(),
+        tasks,
+        homes,
+        standbys: vec![Vec::new(); tasks.len()],
+        loads: vec![0; hosts.len()],
+    };
+    tasks.iter().flat_map(|task| &task.standbys).for_each(|&host| placer.loads[host] += 1);
+    for (index, task) in tasks.iter().enumerate() {
+        task.standbys.iter().for_each(|&host| placer.loads[host] -= 1);
+        while task.stateful && placer.standbys[index].len() < rules.standbys && placer.add(index) {}
+    }
+    // Each move of a task changes where its standbys may be.
+    let settled = homes.iter().all(|home| home.now == home.target);
+    let warmups = if settled { placer.balance() } else { Vec::new() };
+    (placer.standbys, warmups)
+}
+
+impl Placer<'_> {
+    /// How much `host` has in common with the task's hosts apart from `except`. `None` if it is one.
+    fn clashes(&self, index: usize, host: usize, except: Option<usize>) -> Option<usize> {
+        let others = self.standbys[index].iter().chain([&self.homes[index].now]);
+        let others = others.filter(|&&other| Some(other) != except);
+        others.map(|&other| (other != host).then(|| self.likeness[host][other])).sum()
+    }
+
+    /// Gives a task one more standby, if there is a host left.
+    fn add(&mut self, index: usize) -> bool {
+        let task = self.tasks[index];
+        let ranked = (0..self.loads.len()).filter_map(|host| {
+            let (lag, new) = (task.lag(host), !task.standbys.contains(&host));
+            let warmth = (lag > 0, new, lag, host != self.homes[index].target);
+            Some((self.clashes(index, host, None)?, warmth, self.loads[host], host))
+        });
+        let Some((.., host)) = ranked.min() else { return false };
+        self.standbys[index].push(host);
+        self.loads[host] += 1;
+        true
+    }
+
+    /// Moves standbys from hosts with many to hosts with few, but gives up no warm one for a cold one.
+    fn balance(&mut self) -> Vec<(usize, usize)> {
+        let mut warmups: Vec<(usize, usize)> = Vec::new();
+        let mut waiting = vec![false; self.tasks.len()];
+        // Hosts that have a copy come first, so that warm-ups go on where they began.
+        for worst in [0, UNREPORTED, u64::MAX] {
+            for (index, task) in self.tasks.iter().enumerate() {
+                for place in 0..self.standbys[index].len() {
+                    let from = self.standbys[index][place];
+                    let to = self.lighter(index, from, worst).filter(|_| !waiting[index]);
+                    let Some(to) = to else { continue };
+                    self.loads[from] -= 1;
+                    self.loads[to] += 1;
+                    if task.lag(to) == 0 || task.lag(from) >= UNREPORTED {
+                        self.standbys[index][place] = to;
+                    } else {
+                        warmups.push((index, to));
+                        waiting[index] = true;
+                    }
+                }
+            }
+        }
+        warmups
+    }
+
+    fn lighter(&self, index: usize, from: usize, worst_lag: u64) -> Option<usize> {
+        let (task, clashes) = (self.tasks[index], self.clashes(index, from, Some(from))?);
+        let lighter = (0..self.loads.len()).filter(|&to| {
+            self.loads[to] + 2 <= self.loads[from]
+                && task.lag(to) <= worst_lag
+                && self.clashes(index, to, Some(from)).is_some_and(|then| then <= clashes)
+        });
+        lighter.min_by_key(|&to| (!task.warmups.contains(&to), task.lag(to), self.loads[to]))
+    }
+}

@@ -1,0 +1,48 @@
+//! One instance of a counting application, for a test to start, stop, freeze and kill. Its arguments
+//! are `key=value` settings. It prints its status as lines of JSON, and closes on SIGINT.
+
+#[path = "../support/topologies.rs"]
+#[allow(dead_code, reason = "shared with the tests")]
+mod topologies;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use millbeck::{Application, Config, Result};
+use tokio::signal::unix::{SignalKind, signal};
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    tracing_subscriber::fmt()
+        .with_env_filter("info")
+        .with_writer(std::io::stderr)
+        .with_ansi(false)
+        .init();
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let arguments: Vec<String> = std::env::args().collect();
+    let settings = arguments.iter().filter_map(|argument| argument.split_once('='));
+    let longest = Arc::new(AtomicU64::new(0));
+    let listener = longest.clone();
+    let config = settings
+        .fold(Config::builder(""), |config, (key, value)| config.set(key, value))
+        .restore_listener(move |restore| _ = listener.fetch_max(restore.total, Ordering::Relaxed))
+        .build()?;
+    let [input, output] = ["in", "out"].map(|name| format!("{}-{name}", config.application_id()));
+    let (topology, _) = topologies::counting(&input, &output, topologies::counts_store());
+    let application = Application::start(topology, config).await?;
+    loop {
+        let (stats, state) = (application.stats(), format!("{:?}", application.state()));
+        let status = serde_json::json!({
+            "state": state, "tasks": application.tasks(), "commits": stats.commits,
+            "replicated": stats.replicated, "longest_restore": longest.load(Ordering::Relaxed),
+        });
+        println!("{status}");
+        tokio::select! {
+            () = tokio::time::sleep(Duration::from_millis(50)) => {}
+            _ = interrupt.recv() => break,
+            _ = application.failed() => break,
+        }
+    }
+    Ok(application.close().await?)
+}

@@ -141,6 +141,8 @@ mod manual {
     struct Dsl;
     #[doc = include_str!("../docs/stores.md")]
     struct Stores;
+    #[doc = include_str!("../docs/instances.md")]
+    struct Instances;
     #[doc = include_str!("../docs/configuration.md")]
     struct Configuration;
 }

@@ -61,7 +61,7 @@ fn slowest() -> Result<(f64, usize)> {
 pub fn run(options: &Options) -> Result<()> {
     let runs = (0..options.runs).map(|_| slowest()).collect::<Result<Vec<_>>>()?;
     let seconds =
-        median(runs.iter().map(|run| (run.0 * 1000.0).round() / 1000.0)).context("no run")?;
+        (median(runs.iter().map(|run| run.0)).context("no run")? * 1000.0).round() / 1000.0;
     let (tasks, bytes) = (TASKS.iter().sum::<u32>(), runs[0].1);
     let line = if options.json {
         json!({ "workload": "placement", "tasks": tasks, "instances": INSTANCES, "seconds": seconds, "shares_bytes": bytes })

@@ -126,7 +126,8 @@ fn measure(harness: &Harness, side: Side, keys: u64, runs: u8) -> Result<serde_j
     [&input.topic, &id, &format!("{id}-counts-changelog")]
         .iter()
         .try_for_each(|it| broker.delete_topic(it))?;
-    let figure = |gaps: &[f64]| median(gaps.iter().copied()).map(|gap| (gap * 100.0).round() / 100.0);
+    let figure =
+        |gaps: &[f64]| median(gaps.iter().copied()).map(|gap| (gap * 100.0).round() / 100.0);
     Ok(json!({ "graceful_gap_s": figure(&gaps[0]), "kill_gap_s": figure(&gaps[1]) }))
 }
 

@@ -99,12 +99,14 @@ pub use millbeck_processor::topology::{
     Topology, TopologyBuilder,
 };
 pub use millbeck_processor::{
-    Context, ErrorPolicy, Every, Memo, Origin, Processor, Punctuator, Reaction, TestDriver,
-    TestDriverBuilder,
+    Async, AsyncContext, AsyncProcessor, Calls, Context, ErrorPolicy, Every, Keyed, Memo, Origin,
+    Processor, Punctuator, Reaction, TestDriver, TestDriverBuilder,
 };
+#[cfg(feature = "axum")]
+pub use millbeck_runtime::Routes;
 pub use millbeck_runtime::{
-    Application, Config, ConfigBuilder, Fault, Guarantee, InstanceMetadata, MemoryCluster,
-    Metadata, RestoreProgress, State, Stats,
+    Answer, Application, Config, ConfigBuilder, Fault, Guarantee, Handle, InstanceMetadata,
+    MemoryCluster, Metadata, OAuthToken, Position, Query, Queryable, RestoreProgress, State, Stats,
 };
 
 /// Streams and tables, which compile to a [`Topology`]. Start at [`StreamsBuilder`](dsl::StreamsBuilder).
@@ -125,9 +127,20 @@ pub mod backend {
 /// Values to bytes and back. Those with a twin in Java's `Serdes` write the same bytes.
 pub mod serdes {
     pub use millbeck_core::serdes::{
-        Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Unit, Utf8, Uuid,
+        Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Pending, Unit,
+        Utf8, Uuid,
     };
     pub use millbeck_dsl::{SessionWindowed, TimeWindowed};
+}
+
+/// Serdes in the wire format of Confluent's schema registry. Start at [`Registry`](registry::Registry).
+#[cfg(feature = "schema-registry")]
+pub mod registry {
+    #[cfg(feature = "avro")]
+    pub use millbeck_registry::Avro;
+    #[cfg(feature = "protobuf")]
+    pub use millbeck_registry::Protobuf;
+    pub use millbeck_registry::{JsonSchema, Registry, RegistryBuilder};
 }
 
 /// The manual's samples, compiled and run as doctests.
@@ -141,6 +154,11 @@ mod manual {
     struct Dsl;
     #[doc = include_str!("../docs/stores.md")]
     struct Stores;
+    #[doc = include_str!("../docs/async.md")]
+    struct Async;
+    #[cfg(feature = "avro")]
+    #[doc = include_str!("../docs/service.md")]
+    struct Service;
     #[doc = include_str!("../docs/instances.md")]
     struct Instances;
     #[doc = include_str!("../docs/configuration.md")]

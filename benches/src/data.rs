@@ -127,6 +127,13 @@ impl Broker {
         Ok(Input { warm: Some(keys as i64), expiring: keys as i64, ..input })
     }
 
+    /// As `fill`, with `keys` that all belong to the first partition.
+    pub fn fill_one_partition(&self, topic: &str, keys: u64, records: u64) -> Result<Input> {
+        let numbers =
+            Vec::from_iter((0..).filter(|&it| partition_of(&key(it)) == 0).take(keys as usize));
+        self.write(topic, timed(drawn(keys, records).map(|index| numbers[index as usize])), 100)
+    }
+
     /// Every key once.
     pub fn fill_once(&self, topic: &str, keys: u64) -> Result<Input> {
         self.write(topic, timed(shuffled(keys)), 0)

@@ -21,6 +21,10 @@ pub enum Workload {
     Failover,
     /// Place 10,000 tasks on 200 instances
     Placement,
+    /// Make a call of 10 ms for each record of one partition
+    Async,
+    /// How late a 1 ms timer is beside an application on one thread
+    Timer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -1,9 +1,11 @@
 //! The benchmark's harness, and two of its three sides. `docs/performance.md` has the method.
 
+mod calls;
 mod compare;
 mod data;
 mod failover;
 mod floor;
+mod guest;
 mod job;
 mod large;
 mod measure;
@@ -76,21 +78,24 @@ fn main() -> Result<()> {
 fn run(options: &Options) -> Result<()> {
     let harness =
         Harness { broker: Broker::new(&options.broker), classpath: options.classpath.clone() };
-    let usual = [Workload::Map, Workload::Count, Workload::PointFetch, Workload::Placement];
+    let usual = [
+        Workload::Map,
+        Workload::Count,
+        Workload::PointFetch,
+        Workload::Placement,
+        Workload::Async,
+        Workload::Timer,
+    ];
     let workloads = if options.workloads.is_empty() { &usual[..] } else { &options.workloads };
     let compared = workloads.iter().filter(|it| matches!(it, Workload::Map | Workload::Count));
     compare::run(&harness, options, &Vec::from_iter(compared.copied()))?;
-    if workloads.contains(&Workload::PointFetch) {
-        point_fetch::run(options)?;
-    }
-    if workloads.contains(&Workload::Count20m) {
-        large::run(&harness, options)?;
-    }
-    if workloads.contains(&Workload::Placement) {
-        placement::run(options)?;
-    }
-    if workloads.contains(&Workload::Failover) {
-        failover::run(&harness, options)?;
-    }
-    Ok(())
+    workloads.iter().try_for_each(|workload| match workload {
+        Workload::Map | Workload::Count => Ok(()),
+        Workload::PointFetch => point_fetch::run(options),
+        Workload::Count20m => large::run(&harness, options),
+        Workload::Failover => failover::run(&harness, options),
+        Workload::Placement => placement::run(options),
+        Workload::Async => calls::run(&harness, options),
+        Workload::Timer => guest::run(&harness, options),
+    })
 }

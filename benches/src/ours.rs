@@ -17,7 +17,7 @@ type Raw = Record<Vec<u8>, Vec<u8>>;
 /// Reports progress, and asks for the last commit rather than idle until its interval is over.
 #[derive(Clone)]
 struct Meter {
-    /// `None` for a workload that has no end.
+    /// `None` for a workload that is not measured by its records.
     progress: Option<Arc<Progress>>,
     ends: Vec<i64>,
     uncounted: i64,
@@ -76,9 +76,10 @@ impl Processor for Count {
     }
 }
 
-fn topology(job: &Job, all_expired: Arc<Notify>) -> Result<Topology> {
+pub fn topology(job: &Job, all_expired: Arc<Notify>) -> Result<Topology> {
     let mut builder = Topology::builder();
-    let progress = (job.workload != Workload::Failover).then(|| Arc::new(Progress::new(job)));
+    let progress = (!matches!(job.workload, Workload::Failover | Workload::Timer))
+        .then(|| Arc::new(Progress::new(job)));
     let meter = Meter { progress, ends: job.ends.clone(), uncounted: 0, all_expired };
     let input = builder.source(&*job.input, Bytes, Bytes);
     match job.workload {
@@ -103,8 +104,7 @@ fn topology(job: &Job, all_expired: Arc<Notify>) -> Result<Topology> {
     Ok(builder.build()?)
 }
 
-pub fn run(job: Job) -> Result<()> {
-    tracing_subscriber::fmt().with_env_filter("warn").with_writer(std::io::stderr).init();
+pub fn config(job: &Job) -> Result<Config> {
     let config = Config::builder(&job.application_id)
         .bootstrap_servers(&job.broker)
         .state_dir(&job.state_dir);
@@ -112,7 +112,12 @@ pub fn run(job: Job) -> Result<()> {
     if job.workload == Workload::Failover {
         config = config.standby_replicas(1).session_timeout(SESSION_TIMEOUT);
     }
-    let config = config.build()?;
+    Ok(config.build()?)
+}
+
+pub fn run(job: Job) -> Result<()> {
+    tracing_subscriber::fmt().with_env_filter("warn").with_writer(std::io::stderr).init();
+    let config = config(&job)?;
     // One worker, as Java has one stream thread.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;

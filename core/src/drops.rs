@@ -18,9 +18,22 @@ pub enum DropReason {
     TooFarAhead,
 }
 
+impl DropReason {
+    #[doc(hidden)]
+    pub const ALL: [(Self, &str); 7] = [
+        (Self::NullKey, "null_key"),
+        (Self::NullValue, "null_value"),
+        (Self::Late, "late"),
+        (Self::Expired, "expired"),
+        (Self::Superseded, "superseded"),
+        (Self::Duplicate, "duplicate"),
+        (Self::TooFarAhead, "too_far_ahead"),
+    ];
+}
+
 /// A count for each [`DropReason`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Drops([u64; DropReason::TooFarAhead as usize + 1]);
+pub struct Drops([u64; DropReason::ALL.len()]);
 
 impl Drops {
     /// The number dropped for this reason.

@@ -24,8 +24,14 @@ pub enum ErrorKind {
     Storage,
     /// A topic is missing, or is not what the application needs.
     Topic,
-    /// The broker or a store cannot answer now. Trying again may work.
+    /// A broker or another instance cannot answer now. Trying again may work.
     Unavailable,
+    /// A queried store is loading, is moving, or has not got as far as was demanded. Try again.
+    NotReady,
+    /// A queried part of a store is on another instance, whose address is [`Error::server`].
+    Elsewhere,
+    /// A query is not valid, is refused, or has too large an answer. Change it.
+    Query,
     /// This instance is no longer the one that may commit its tasks' work.
     Fenced,
     /// The application has stopped.
@@ -49,6 +55,7 @@ struct Details {
     topic: Option<Arc<str>>,
     partition: Option<u32>,
     offset: Option<i64>,
+    server: Option<String>,
 }
 
 impl Error {
@@ -86,6 +93,11 @@ impl Error {
     pub fn offset(&self) -> Option<i64> {
         self.0.offset
     }
+
+    /// The `application.server` of the instance concerned.
+    pub fn server(&self) -> Option<&str> {
+        self.0.server.as_deref()
+    }
 }
 
 /// For Millbeck's own crates; not part of the stable API.
@@ -102,6 +114,7 @@ impl Error {
             topic: None,
             partition: None,
             offset: None,
+            server: None,
         }))
     }
 
@@ -136,6 +149,11 @@ impl Error {
         self
     }
 
+    pub fn at_server(mut self, server: Option<&str>) -> Self {
+        self.0.server = server.map(str::to_owned);
+        self
+    }
+
     pub fn at_offset(mut self, offset: i64) -> Self {
         self.0.offset = Some(offset);
         self
@@ -152,6 +170,7 @@ impl fmt::Display for Error {
             details.topic.as_ref().map(|topic| format!("topic {topic:?}")),
             details.partition.map(|partition| format!("partition {partition}")),
             details.offset.map(|offset| format!("offset {offset}")),
+            details.server.as_ref().map(|server| format!("server {server:?}")),
         ];
         let place: Vec<String> = place.into_iter().flatten().collect();
         if !place.is_empty() {

@@ -4,6 +4,7 @@
 //! Applications depend on `millbeck`, which re-exports the stable part of this crate.
 
 mod aggregate;
+mod asynchronous;
 mod builder;
 mod data;
 mod deduplicate;

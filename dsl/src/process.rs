@@ -3,8 +3,8 @@
 use std::ops::Deref;
 
 use millbeck_core::Record;
-use millbeck_processor::Processor;
 use millbeck_processor::topology::ProcessorBuilder;
+use millbeck_processor::{AsyncProcessor, Calls, Processor};
 
 use crate::data::{Data, MaybeSerde, Unknown};
 use crate::graph::Role;
@@ -45,6 +45,27 @@ impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
             let mut node = cx.processor("", input);
             let new = setup(&mut node);
             let output = node.build(new);
+            cx.output(output);
+        });
+        Stream::new(handle, MaybeSerde::NONE, MaybeSerde::NONE, true)
+    }
+
+    /// As [`process`](Self::process), for an [`AsyncProcessor`].
+    pub fn process_async<L: Data, W: Data, P, New>(
+        &self,
+        name: &str,
+        calls: Calls,
+        setup: impl FnOnce(&mut ProcessorBuilder<'_, Record<K, V>>) -> New + 'static,
+    ) -> Stream<L, W, Unknown, Unknown>
+    where
+        P: AsyncProcessor<In = Record<K, V>, Out = Record<L, W>>,
+        New: Fn() -> P + Send + Sync + 'static,
+    {
+        let handle = self.handle.then(name, Role::Stateful, move |cx| {
+            let input = cx.input(0);
+            let mut node = cx.processor("", input);
+            let new = setup(&mut node);
+            let output = node.build_async(calls, new);
             cx.output(output);
         });
         Stream::new(handle, MaybeSerde::NONE, MaybeSerde::NONE, true)

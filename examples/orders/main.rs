@@ -1,8 +1,10 @@
-//! Enriches orders and sums their revenue, exactly once. `topology.rs` is the application.
+//! Enriches orders and sums their revenue, exactly once. `topology.rs` is the application, and
+//! `service.rs` serves its state.
 //!
 //! `orders` runs a few on the in-memory cluster. `orders --config FILE` runs on Kafka until it is
 //! interrupted, from `orders` and `customers` to `orders-enriched` and `revenue-by-channel`.
 
+mod service;
 #[path = "../support/mod.rs"]
 mod support;
 mod topology;
@@ -14,6 +16,7 @@ use clap::Parser;
 use millbeck::serdes::{I64, Json, TimeWindowed, Utf8};
 use millbeck::{Application, Config, Guarantee, MemoryCluster, Record, Result, Timestamp, Topic};
 use serde_json::json;
+use tokio::net::TcpListener;
 
 use crate::topology::{EnrichedOrder, Order, WINDOW, topology};
 
@@ -23,27 +26,36 @@ struct Arguments {
     /// Run on Kafka with this .properties file [default: sample orders, in memory]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Serve HTTP here until interrupted [default on Kafka: application.server, or 127.0.0.1:8080]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let properties = Arguments::parse().config;
-    support::log(if properties.is_some() { "info" } else { "warn" });
-    let config = Config::builder("orders").guarantee(Guarantee::ExactlyOnce);
-
-    if let Some(properties) = properties {
-        let application = start(config.properties_file(properties)?.build()?).await?;
-        return Ok(application.run_until(support::interrupted()).await?);
+    let Arguments { config: properties, listen } = Arguments::parse();
+    let serves = properties.is_some() || listen.is_some();
+    support::log(if serves { "info" } else { "warn" });
+    let (config, samples) =
+        (Config::builder("orders").guarantee(Guarantee::ExactlyOnce), sample_cluster()?);
+    let config = match properties {
+        Some(properties) => config.standby_replicas(1).properties_file(properties)?,
+        None => config.memory_cluster(&samples),
+    };
+    let checked = config.clone().build()?;
+    let topology = topology(checked.optimization())?;
+    if !serves {
+        let application = Application::start(topology, checked).await?;
+        application.drain().await?;
+        application.close().await?;
+        return show_results(&samples);
     }
-    let cluster = sample_cluster()?;
-    let application = start(config.memory_cluster(&cluster).build()?).await?;
-    application.drain().await?;
-    application.close().await?;
-    show_results(&cluster)
-}
-
-async fn start(config: Config) -> Result<Application> {
-    Ok(Application::start(topology(config.optimization())?, config).await?)
+    let server = checked.application_server();
+    let listener =
+        TcpListener::bind(listen.as_deref().or(server).unwrap_or("127.0.0.1:8080")).await?;
+    let config = config.application_server(server.unwrap_or(&listener.local_addr()?.to_string()));
+    let application = Application::start(topology.clone(), config.build()?).await?;
+    service::serve(application, &topology, listener).await
 }
 
 fn sample_cluster() -> Result<MemoryCluster> {

@@ -50,7 +50,7 @@ async fn main() -> Result<()> {
         let config = config.memory_cluster(&cluster).state_dir(directory.path()).build()?;
         let application = Application::start(topology.clone(), config).await?;
         application.drain().await?;
-        let balance = application.get(&store, &"ada".to_owned()).await?.unwrap_or(0);
+        let balance = application.store(&store).get(&"ada".to_owned()).await?.value.unwrap_or(0);
         println!("{run}: balance {balance}, {} restored", application.stats().restored);
         application.close().await?;
     }

@@ -7,6 +7,7 @@
 //! | [`GroupMetadata`] | It hides the member id that a transaction is about to be fenced by |
 //! | [`TopicHandle`] | It allocates the topic's name and looks it up, under a lock, for each record |
 //! | [`flush`] | It polls in steps of 100 ms, and does not cut `linger.ms` short |
+//! | [`set_token`] | It gives an admin client no OAUTHBEARER token |
 //! | [`describe_group`] | It asks every broker, and fails if any one is unreachable |
 //! | [`describe_topics`] | It has no topic ids, which tell a recreated topic from the old one |
 
@@ -350,6 +351,36 @@ pub fn flush<C: ClientContext>(producer: &Client<C>, timeout: Duration) -> bool 
     // SAFETY: the client is alive.
     Code::from(unsafe { c::rd_kafka_flush(producer.native_ptr(), millis(timeout)) })
         == Code::NoError
+}
+
+/// Gives a client an OAUTHBEARER token, which expires at this many milliseconds since the epoch.
+pub fn set_token<C: ClientContext>(
+    client: &Client<C>,
+    token: &str,
+    principal: &str,
+    expires: i64,
+) -> Result<(), Failure> {
+    let (token, principal, mut complaint) = (c_string(token)?, c_string(principal)?, [0; 256]);
+    // SAFETY: the client is alive, the strings are copied, and the complaint ends in a zero.
+    unsafe {
+        let (text, room) = (complaint.as_mut_ptr(), complaint.len());
+        let (client, token, principal) = (client.native_ptr(), token.as_ptr(), principal.as_ptr());
+        match c::rd_kafka_oauthbearer_set_token(
+            client,
+            token,
+            expires,
+            principal,
+            ptr::null_mut(),
+            0,
+            text,
+            room,
+        )
+        .into()
+        {
+            Code::NoError => Ok(()),
+            code => Err((code, string(text))),
+        }
+    }
 }
 
 /// Has `send` make one admin request, with the options and the queue that it is given, and gives the

@@ -35,6 +35,10 @@ impl<'a, P: Processor> Context<'a, P> {
         Self { flow, hooks, stamp }
     }
 
+    pub(crate) fn flow(&mut self) -> &mut Flow<'a> {
+        &mut self.flow
+    }
+
     /// Passes a record to every child of the processor's node, in the order in which they were
     /// added, and returns once it has gone all the way downstream.
     ///

@@ -1,5 +1,7 @@
 use std::collections::{HashMap, VecDeque};
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use millbeck_core::{
@@ -30,6 +32,12 @@ impl TestDriverBuilder {
     /// What to do about bad records. The driver restarts nothing: it takes that reaction for `Stop`.
     pub fn error_policy(mut self, policy: ErrorPolicy) -> Self {
         self.settings.error_policy = policy;
+        self
+    }
+
+    /// Where the policy's dead letters go. [`TestDriver::read`] reads them.
+    pub fn dead_letter_topic(mut self, topic: &str) -> Self {
+        self.settings.dead_letter_topic = Some(topic.into());
         self
     }
 
@@ -87,6 +95,8 @@ impl TestDriverBuilder {
 /// It steps the same tasks as a real application, with one partition per topic. Each call returns
 /// once its effects have gone all the way, through any repartition topic, and have been committed.
 /// After an error the task that failed stays stopped.
+///
+/// Async calls are the exception: they run only in [`finish_calls`](Self::finish_calls).
 pub struct TestDriver {
     topology: Topology,
     tasks: Vec<Task>,
@@ -143,6 +153,29 @@ impl TestDriver {
         self.settle()
     }
 
+    /// Runs async calls until none is left, and with them all input that was waiting for them or for
+    /// a serde. Their timers are tokio's, so they take no time on its paused clock. To look at calls
+    /// in flight, put a timeout around this.
+    pub async fn finish_calls(&mut self) -> Result<(), Error> {
+        while self.tasks.iter().any(|task| task.has_calls() || task.awaits_serde()) {
+            let retry = self.tasks.iter().any(Task::awaits_serde);
+            let results = poll_fn(|cx| {
+                let ready =
+                    self.tasks.iter_mut().map(|task| task.poll_calls(cx)).filter(Poll::is_ready);
+                if ready.count() > 0 { Poll::Ready(()) } else { Poll::Pending }
+            });
+            tokio::select! {
+                () = results => {}
+                () = tokio::time::sleep(Duration::from_millis(10)), if retry => {}
+            }
+            self.on_every_task(|task| {
+                task.retry_serde();
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
     /// What has been written to a topic since the last call.
     pub fn read<K: Send + 'static, V: Send + 'static>(
         &mut self,
@@ -166,8 +199,9 @@ impl TestDriver {
         let mut moved = true;
         while std::mem::take(&mut moved) {
             for task in 0..self.tasks.len() {
+                let waiting = self.in_transit.len();
                 self.collect(task, true)?;
-                moved |= !self.in_transit.is_empty();
+                moved |= self.in_transit.len() > waiting;
                 self.settle()?;
             }
         }
@@ -216,6 +250,11 @@ impl TestDriver {
     fn settle(&mut self) -> Result<(), Error> {
         while let Some(((index, input), fetched)) = self.in_transit.pop_front() {
             let task = &mut self.tasks[index];
+            let busy = task.has_calls() && !(task.has_room() && task.is_hungry(input));
+            if busy || task.awaits_serde() {
+                self.in_transit.push_front(((index, input), fetched));
+                return self.work(index);
+            }
             if task.is_hungry(input) {
                 task.offer(input, fetched);
             }
@@ -232,8 +271,9 @@ impl TestDriver {
     /// Takes a task's output, with a commit if one is due.
     fn collect(&mut self, index: usize, commit: bool) -> Result<(), Error> {
         let task = &mut self.tasks[index];
-        let output: Vec<TopicOutput> = if commit || self.auto_commit || task.commit_requested() {
-            let epoch = task.seal().map_err(|failure| failure.error)?;
+        let due = commit || self.auto_commit || task.commit_requested();
+        let epoch = if due { task.seal().map_err(|failure| failure.error)? } else { None };
+        let output: Vec<TopicOutput> = if let Some(epoch) = epoch {
             task.state_mut().stores.iter_mut().for_each(|store| store.commit());
             // What a cache released may have put work off.
             if task.is_unfinished() {

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use millbeck_core::{Error, catch_panic};
+use millbeck_core::{Error, ErrorKind, catch_panic};
 
 /// What to do about one error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +12,9 @@ pub enum Reaction {
     /// Log and count the error, and go on. As in Java, the record ends at the node that failed:
     /// what was stored and forwarded before the error stays, and that node's siblings still run.
     Skip,
+    /// As `Skip`, and write the input record to the dead-letter topic, in the same commit. If there
+    /// is no such topic, or the record is too large for it, the application stops.
+    DeadLetter,
     /// Drop the work since the last commit, and after a pause run the task from there with new
     /// processors. For errors that pass, such as an outside service being down.
     RestartTask,
@@ -31,6 +34,18 @@ impl ErrorPolicy {
     /// Always [`Reaction::Skip`].
     pub fn skip() -> Self {
         Self::new(|_| Reaction::Skip)
+    }
+
+    /// Always [`Reaction::DeadLetter`].
+    pub fn dead_letter() -> Self {
+        Self::new(|_| Reaction::DeadLetter)
+    }
+
+    /// The same policy, with `reaction` to errors of one kind: [`Decode`](ErrorKind::Decode),
+    /// [`Timestamp`](ErrorKind::Timestamp), [`Processing`](ErrorKind::Processing) or [`Produce`](ErrorKind::Produce).
+    #[must_use]
+    pub fn on(self, kind: ErrorKind, reaction: Reaction) -> Self {
+        Self::new(move |error| if error.kind() == kind { reaction } else { self.0(error) })
     }
 
     /// Asks `handler`, which can look at the error's kind, place and cause. Its panic means `Stop`.

@@ -158,6 +158,10 @@ impl Timetable {
         self.repeats.pop_front()
     }
 
+    pub fn take_repeat_if(&mut self, wanted: impl Fn(&Call) -> bool) -> Option<Call> {
+        self.repeats.remove(self.repeats.iter().position(wanted)?)
+    }
+
     #[inline]
     pub fn next_due(&self, clock: Clock) -> Option<Timestamp> {
         self.queues[clock as usize].first().map(|&(due, _)| due)

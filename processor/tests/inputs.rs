@@ -52,7 +52,7 @@ fn feed(
 }
 
 fn positions(task: &mut Task) -> Vec<i64> {
-    task.seal().unwrap().positions.iter().map(|(_, position)| position.offset).collect()
+    task.seal().unwrap().unwrap().positions.iter().map(|(_, position)| position.offset).collect()
 }
 
 #[test]

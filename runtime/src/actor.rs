@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use futures::future::OptionFuture;
 use futures::{Stream, StreamExt, stream};
 use millbeck_core::{TaskId, Timestamp, TopicPartition};
 use millbeck_processor::task::{Failure, Position, Task};
@@ -15,11 +16,13 @@ use tokio::sync::{mpsc, watch};
 use crate::blocking::thread_gone;
 use crate::checkpoint::{Budget, Checkpoints};
 use crate::cluster::{Consumer, Feed};
+use crate::config::Guarantee;
 use crate::copies;
 use crate::instance::Instance;
-use crate::query::Query;
+use crate::meters;
+use crate::registry::Sight;
 use crate::restore::Restore;
-use crate::round::{Order, ordered};
+use crate::round::{Order, Role, ordered};
 use crate::takeover::{Latest, Start, Takeover};
 use crate::topics::Topics;
 use crate::writer::{ToTask, ToWriter};
@@ -28,6 +31,11 @@ use crate::writer::{ToTask, ToWriter};
 const SLICE: Duration = Duration::from_millis(1);
 /// A long wait for a deadline is cut into these, in case the system's clock is set meanwhile.
 const LONGEST_NAP: Duration = Duration::from_secs(1);
+
+/// More output than this, held while the writer is busy, would only add latency.
+const MOST_OUTPUT: usize = 2 << 20;
+/// How long a commit waits for a task's calls. No more than a quarter of the shortest transaction.
+const CALL_PATIENCE: Duration = Duration::from_millis(250);
 
 /// A task's stores and file, which stay with the instance from one round to the next.
 pub(crate) struct Local {
@@ -105,10 +113,18 @@ struct Actor {
     /// Held from the seal of an epoch that has put work off, to the commit of one that has not.
     unfinished: Option<Arc<()>>,
     asked_for_commit: bool,
+    /// The committed offsets.
+    inputs: Vec<(TopicPartition, i64)>,
+    /// A task that may sit a commit out can have no output in that transaction.
+    holds_output: bool,
     paused: bool,
-    /// It takes no more input, and its next epoch is its last.
-    finishing: bool,
-    /// That one has been committed.
+    /// When the barrier that it has yet to answer can wait no longer.
+    barrier: Option<tokio::time::Instant>,
+    /// It takes no input until its calls have ended and it has sealed.
+    draining: bool,
+    /// Its next epoch is its last, and this is when it gives its calls up instead.
+    finishing: Option<tokio::time::Instant>,
+    /// Nothing that it did is in doubt, and it does no more.
     settled: bool,
 }
 
@@ -124,6 +140,9 @@ impl Actor {
         let (settings, globals) =
             (stage.instance.config.task.clone(), stage.instance.globals.clone());
         let mut task = Task::new(graph.clone(), id, settings, state, globals);
+        let inputs = starts.iter().map(|it| (it.partition.clone(), it.position.offset)).collect();
+        let holds_output =
+            task.makes_calls() && stage.instance.config.guarantee == Guarantee::ExactlyOnce;
         let mut feeds = Vec::new();
         for Start { source, partition, position, memos } in starts {
             task.load_memos(memos);
@@ -146,15 +165,18 @@ impl Actor {
             sealed: None,
             unfinished: None,
             asked_for_commit: false,
+            inputs,
+            holds_output,
             paused: false,
-            finishing: false,
+            barrier: None,
+            draining: false,
+            finishing: None,
             settled: false,
         };
 
         if let Err(failure) = actor.work(orders).await {
             let _ = actor.stage.failures.send((id, failure));
         }
-        actor.stage.instance.registry.unregister(id);
         // The commit in flight may still succeed, and a store with no changelog has no other copy of it.
         actor.outbox.clear();
         while actor.sealed.is_some()
@@ -172,7 +194,7 @@ impl Actor {
         copies::note(&self.stage.instance, self.id, self.task.state(), true);
         self.task.init(Timestamp::now())?;
         self.note_unfinished();
-        let mut queries: mpsc::Receiver<Query> = self.stage.instance.registry.register(self.id);
+        let mut visits = self.stage.instance.registry.register(self.id, Role::Active);
         let (deadline, deadlines) = watch::channel(None);
         let mut timer = std::pin::pin!(timer_stream(deadlines));
         let mut dismissed = std::pin::pin!(ordered(orders, Order::Finish));
@@ -185,16 +207,20 @@ impl Actor {
             deadline.send_if_modified(|deadline| {
                 std::mem::replace(deadline, next_deadline) != next_deadline
             });
-            let to_send =
-                !self.outbox.is_empty() || (self.sealed.is_none() && self.task.output_bytes() > 0);
+            let has_output = self.task.output_bytes() > 0 && !self.holds_output;
+            let to_send = !self.outbox.is_empty() || (self.sealed.is_none() && has_output);
+            let give_up = self
+                .finishing
+                .filter(|_| self.task.has_calls() && !self.asked_for_commit && !self.settled);
+            let alarm = self.barrier.or(give_up);
             tokio::select! {
                 biased;
                 command = self.commands.recv() => match command {
-                    Some(ToTask::Barrier { last }) => self.seal(last)?,
+                    Some(ToTask::Barrier { last }) => self.meet_barrier(last),
                     Some(ToTask::Committed(ends)) => self.committed(ends.as_deref()),
                     None => return Ok(()),
                 },
-                () = &mut dismissed, if !self.finishing => self.finishing = true,
+                () = &mut dismissed, if self.finishing.is_none() => self.finish(),
                 Ok(()) = paused.changed() => self.paused = *paused.borrow_and_update(),
                 permit = self.stage.writer.clone().reserve_owned(), if to_send => {
                     let Ok(permit) = permit else { return Ok(()) };
@@ -202,14 +228,19 @@ impl Actor {
                     permit.send(message.unwrap_or_else(|| ToWriter::Output(self.id, self.task.take_output())));
                 }
                 () = self.checkpoints.written() => self.checkpoints.finish(self.task.state_mut()).await?,
-                Some(query) = queries.recv() => query(self.task.state(), Now { wall: Timestamp::now(), ..self.task.clocks() }),
+                Some(visit) = visits.waiting.recv() => {
+                    let now = Now { wall: Timestamp::now(), ..self.task.clocks() };
+                    visit(Sight { state: self.task.state(), now, inputs: &self.inputs });
+                }
                 () = std::future::ready(()), if more && open => {}
-                fed = poll_fn(|cx| Self::poll_feeds(&mut self.feeds, &mut self.task, cx)), if open => fed?,
+                fed = poll_fn(|cx| Self::poll_work(&mut self.feeds, &mut self.task, open, cx)), if !self.settled => fed?,
+                Some(()) = OptionFuture::from(alarm.map(tokio::time::sleep_until)) => {}
                 _ = timer.next() => {}
             }
             let began = Instant::now();
             self.budget = self.checkpoints.budget();
-            more = !self.takes_input() || self.slice(began).await?;
+            more = !self.settled && self.slice(began).await?;
+            self.answer_barrier()?;
             self.relieve_pressure();
             worked += began.elapsed();
             if worked >= SLICE {
@@ -221,20 +252,26 @@ impl Actor {
 
     #[inline]
     fn takes_input(&self) -> bool {
-        !(self.finishing || self.paused)
-            && self.task.output_bytes() < self.budget.output_bytes
+        let most = if self.task.makes_calls() { usize::MAX } else { MOST_OUTPUT };
+        !(self.draining || self.paused)
+            && self.task.has_room()
+            && self.task.output_bytes() + self.task.held_bytes()
+                < self.budget.output_bytes.min(most)
             && !self.budget.is_spent(self.task.state())
     }
 
-    /// Gives each hungry input what its feed has. Ready if any got something.
-    fn poll_feeds(
+    /// Lets the calls run, and if the task is `open` gives each hungry input what its feed has. Ready
+    /// if that has given it something to do.
+    fn poll_work(
         feeds: &mut [Feed],
         task: &mut Task,
+        open: bool,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Failure>> {
-        let mut fed = Poll::Pending;
+        let mut fed = task.poll_calls(cx).map(Ok);
         for (input, feed) in feeds.iter_mut().enumerate() {
-            if task.is_hungry(input)
+            if open
+                && task.is_hungry(input)
                 && let Poll::Ready(fetched) = feed.poll_next_unpin(cx)
             {
                 let fetched = fetched.unwrap_or_else(|| Err(thread_gone()));
@@ -247,19 +284,24 @@ impl Actor {
 
     /// Processes for about one slice, and tells whether the task could have gone on.
     async fn slice(&mut self, began: Instant) -> Result<bool, Failure> {
+        let open = self.takes_input();
         // An input that had caught up may have records by now, with earlier timestamps than the others'.
-        if let Poll::Ready(Err(failure)) =
-            poll_fn(|cx| Poll::Ready(Self::poll_feeds(&mut self.feeds, &mut self.task, cx))).await
-        {
+        let polled =
+            poll_fn(|cx| Poll::Ready(Self::poll_work(&mut self.feeds, &mut self.task, open, cx)));
+        if let Poll::Ready(Err(failure)) = polled.await {
             return Err(failure);
         }
-        self.task.advance_to(Timestamp::now())?;
+        if open {
+            self.task.advance_to(Timestamp::now())?;
+        }
         let (mut steps, hungry) = (0_u32, self.task.hungry_inputs());
         let more = loop {
-            if !self.takes_input() {
-                break true;
-            }
-            if !self.task.step()? {
+            // What calls hold up is handed on whatever the pressure, since a commit waits for it.
+            if !(open && self.takes_input()) {
+                if !self.task.release()? {
+                    break true;
+                }
+            } else if !self.task.step()? {
                 break false;
             }
             // An input that has just run out gets its next records before any other is preferred.
@@ -277,9 +319,13 @@ impl Actor {
     }
 
     fn relieve_pressure(&mut self) {
-        let wanted = self.task.commit_requested()
-            || self.budget.wants_commit(self.task.state())
-            || (self.finishing && !self.settled);
+        let wanted = if self.draining {
+            self.barrier.is_none() && !self.settled && (!self.task.has_calls() || self.gives_up())
+        } else {
+            self.task.commit_requested()
+                || self.budget.wants_commit(self.task.state())
+                || (self.holds_output && self.task.output_bytes() * 2 >= self.budget.output_bytes)
+        };
         if wanted && !self.asked_for_commit && self.sealed.is_none() {
             self.asked_for_commit = true;
             self.outbox.push_back(ToWriter::CommitWanted);
@@ -294,17 +340,49 @@ impl Actor {
         self.task.is_unfinished()
     }
 
-    fn seal(&mut self, last: bool) -> Result<(), Failure> {
-        let (epoch, last) = (self.task.seal()?, last || self.finishing);
-        self.sealed = Some(Sealed {
-            at: Timestamp::now(),
-            positions: epoch.positions.clone(),
-            caught_up: self.task.caught_up_inputs().cloned().collect(),
-            unfinished: self.note_unfinished(),
-            last,
-        });
+    fn finish(&mut self) {
+        let give_up = tokio::time::Instant::now() + self.stage.instance.config.close_timeout / 3;
+        (self.draining, self.finishing) = (true, self.finishing.or(Some(give_up)));
+    }
+
+    fn gives_up(&self) -> bool {
+        self.finishing.is_some_and(|give_up| give_up <= tokio::time::Instant::now())
+    }
+
+    /// Calls that have held one commit up do not hold up the next.
+    fn meet_barrier(&mut self, last: bool) {
+        let patience = if self.draining { Duration::ZERO } else { CALL_PATIENCE };
+        (self.draining, self.barrier) = (true, Some(tokio::time::Instant::now() + patience));
+        if last {
+            self.finish();
+        }
+    }
+
+    fn answer_barrier(&mut self) -> Result<(), Failure> {
+        let Some(deadline) = self.barrier else { return Ok(()) };
+        let (epoch, mut last) = (self.task.seal()?, self.finishing.is_some());
+        match &epoch {
+            Some(epoch) => {
+                self.draining = last;
+                self.sealed = Some(Sealed {
+                    at: Timestamp::now(),
+                    positions: epoch.positions.clone(),
+                    caught_up: self.task.caught_up_inputs().cloned().collect(),
+                    unfinished: self.note_unfinished(),
+                    last,
+                });
+            }
+            None if tokio::time::Instant::now() < deadline => return Ok(()),
+            None if self.gives_up() => {
+                tracing::warn!(
+                    "dropping calls that have not ended; their records will be processed again"
+                );
+                self.settled = true;
+            }
+            None => last = false,
+        }
         self.outbox.push_back(ToWriter::Sealed { task: self.id, epoch, last });
-        (self.asked_for_commit, self.finishing) = (false, last);
+        (self.asked_for_commit, self.barrier) = (false, None);
         Ok(())
     }
 
@@ -313,6 +391,12 @@ impl Actor {
             return;
         };
         self.settled = last;
+        for ((_, committed), (_, position)) in self.inputs.iter_mut().zip(&positions) {
+            let moved = std::mem::replace(committed, position.offset) != position.offset;
+            if let Some(newest) = position.partition_time.filter(|_| moved) {
+                meters::note_latency(&self.stage.instance, Timestamp::now().since(newest));
+            }
+        }
         self.unfinished.take_if(|_| !unfinished);
         for store in &mut self.task.state_mut().stores {
             store.commit();
@@ -338,6 +422,7 @@ impl Actor {
         self.stage.instance.count(|stats| {
             stats.processed += counts.processed;
             stats.skipped += counts.skipped;
+            stats.dead_letters += counts.dead_letters;
             stats.dropped += counts.dropped;
         });
     }

@@ -3,8 +3,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
-use millbeck_processor::store::{KeyValue, Store};
+use millbeck_core::{Error, ErrorKind, TopicPartition};
 use millbeck_processor::topology::Topology;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
@@ -14,12 +13,11 @@ use crate::checkpoint::{self, Budget, open_disk};
 use crate::cluster::{self, Cluster, is_transient};
 use crate::config::Config;
 use crate::coordinator::Coordinator;
-use crate::instance::{Instance, Stats};
+use crate::handle::Handle;
+use crate::instance::Instance;
 use crate::layout::control_topic;
-use crate::metadata::Metadata;
-use crate::state::State;
 use crate::topics::Topics;
-use crate::{copies, globals, query};
+use crate::{copies, globals};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
@@ -30,7 +28,7 @@ const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
 /// `num.stream.threads`. Dropping it closes it in the background; [`close`](Self::close) also waits.
 #[must_use = "dropping an application closes it"]
 pub struct Application {
-    instance: Arc<Instance>,
+    handle: Handle,
     outcome: watch::Receiver<Option<Result<(), Error>>>,
 }
 
@@ -45,7 +43,7 @@ impl Application {
     /// Outside a tokio runtime that has its timer enabled.
     pub async fn start(topology: Topology, config: Config) -> Result<Self, Error> {
         let span = tracing::info_span!("application", id = config.application_id());
-        let config = Arc::new(config);
+        let config = Arc::new(config.for_this_runtime());
         let disk = open_disk(config.clone()).await?;
         let joined = async {
             let cluster = cluster::connect(&config);
@@ -92,10 +90,11 @@ impl Application {
         tokio::spawn(
             async move { publisher.send_replace(Some(coordinator.run().await)) }.instrument(span),
         );
-        Ok(Self { instance, outcome })
+        Ok(Self { handle: Handle { instance }, outcome })
     }
 
-    /// Runs until `shutdown` ends, and then closes; or until the application fails.
+    /// Runs until `shutdown` ends, and then closes; or until the application fails. A cancellation
+    /// token's `cancelled()` is such a future.
     pub async fn run_until(self, shutdown: impl Future) -> Result<(), Error> {
         tokio::select! {
             _ = shutdown => {}
@@ -122,30 +121,9 @@ impl Application {
         self.close().await
     }
 
-    /// Stops this instance's tasks from processing records and from punctuating. It keeps them,
-    /// commits what they have done, and goes on restoring, following and answering queries.
-    pub fn pause(&self) {
-        self.instance.paused.send_replace(true);
-    }
-
-    /// Undoes [`pause`](Self::pause).
-    pub fn resume(&self) {
-        self.instance.paused.send_replace(false);
-    }
-
-    /// Whether it is paused.
-    pub fn is_paused(&self) -> bool {
-        *self.instance.paused.borrow()
-    }
-
-    /// What this instance is doing.
-    pub fn state(&self) -> State {
-        *self.instance.state.borrow()
-    }
-
-    /// Every instance, with its active and standby tasks.
-    pub fn metadata(&self) -> Metadata {
-        Metadata::of(&self.instance)
+    /// What the rest of the service can keep. The application has a handle's methods too.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
     }
 
     /// Waits for an error that stops the application. It has shut down by then.
@@ -220,27 +198,13 @@ impl Application {
         }
         Ok(true)
     }
+}
 
-    /// A key's committed value in a store.
-    ///
-    /// `None` is said only when every part of the store has been asked. If a part is loading or on
-    /// another instance, and no other has the key, the error is [`ErrorKind::Unavailable`].
-    pub async fn get<K: Send + 'static, V: Send + 'static>(
-        &self,
-        store: &Store<KeyValue<K, V>>,
-        key: &K,
-    ) -> Result<Option<V>, Error> {
-        query::get(&self.instance, store, key).await
-    }
+impl std::ops::Deref for Application {
+    type Target = Handle;
 
-    /// The tasks that this instance has restored and is running now.
-    pub fn tasks(&self) -> Vec<TaskId> {
-        self.instance.registry.live_tasks()
-    }
-
-    /// What this instance has done so far.
-    pub fn stats(&self) -> Stats {
-        self.instance.count(|stats| *stats)
+    fn deref(&self) -> &Handle {
+        &self.handle
     }
 }
 

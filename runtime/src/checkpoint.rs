@@ -58,12 +58,28 @@ pub(crate) async fn saved_tasks(disk: &Disk) -> Result<BTreeMap<TaskId, Marks>> 
     disk.call(|files| Ok(files.directory.tasks())).await
 }
 
-/// Deletes a task's files, unless they have been opened again.
-pub(crate) async fn delete_files(instance: &Instance, task: TaskId) -> Result<()> {
+/// Deletes a task's files unless they are open, and tells whether it did.
+pub(crate) async fn delete_files(instance: &Instance, task: TaskId) -> Result<bool> {
     let delete = move |files: &mut Files| {
-        if files.open.contains_key(&Some(task)) { Ok(()) } else { files.directory.delete(task) }
+        if files.open.contains_key(&Some(task)) {
+            Ok(false)
+        } else {
+            files.directory.delete(task).map(|()| true)
+        }
     };
     instance.disk.call(delete).await
+}
+
+/// The length of each open task's file.
+#[cfg(feature = "metrics")]
+pub(crate) async fn file_sizes(instance: &Instance) -> Result<Vec<(TaskId, u64)>> {
+    let measure = |files: &mut Files| {
+        let size = |&task: &Option<TaskId>| {
+            Some((task?, files.directory.file(task).metadata().ok()?.len()))
+        };
+        Ok(files.open.keys().filter_map(size).collect())
+    };
+    instance.disk.call(measure).await
 }
 
 /// The bounds on one task's writes in memory. A quarter of `limit` in the open epoch asks for a
@@ -73,15 +89,13 @@ pub(crate) async fn delete_files(instance: &Instance, task: TaskId) -> Result<()
 pub(crate) struct Budget {
     limit: Load,
     cache_bytes: usize,
-    /// The output that a task may hold before its input is held back.
+    /// The output, and the records behind calls, that a task may hold before its input is held back.
     pub output_bytes: usize,
 }
 
 impl Budget {
     /// The global stores, if there are any, have one of this many parts of the stores' memory.
     const PARTS: usize = 4;
-    /// More output than this, held while the writer is busy, would only add latency.
-    const MOST_OUTPUT: usize = 2 << 20;
 
     fn new(config: &Config, parts: usize, writers: usize, files: usize) -> Self {
         let share = |total: usize, among: usize| total / Self::PARTS * parts / among.max(1);
@@ -107,7 +121,7 @@ impl Budget {
         let parts = Self::PARTS - usize::from(!topology.global_stores().is_empty());
         let output = config.budget.held_output() / here.clone().count().max(1);
         Self {
-            output_bytes: output.clamp(1, Self::MOST_OUTPUT),
+            output_bytes: output.max(1),
             ..Self::new(config, parts, here.filter(has_stores).count(), files)
         }
     }

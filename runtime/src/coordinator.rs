@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::future::maybe_done;
@@ -16,7 +17,7 @@ use crate::globals::Globals;
 use crate::instance::Instance;
 use crate::round::crashed;
 use crate::state::{self, State};
-use crate::{copies, group, topics};
+use crate::{copies, group, meters, topics};
 
 /// Leaving starts a rebalance, during which nobody can lock a task. So an instance stays until the
 /// others have its tasks, or for this long.
@@ -75,10 +76,13 @@ impl Coordinator {
             worked = self.crew.work() => worked,
             never = attend => match never {},
             never = copies::tend(&instance) => match never {},
+            never = meters::sample(&instance) => match never {},
             never = topics::purge(&instance) => match never {},
         };
         instance.close();
         let attended = attending.as_mut().output_mut().map_or(Ok(()), |outcome| outcome.clone());
+        // An instance that does not fit the others must not keep a static place, which may be the leader's.
+        instance.hands_over.fetch_or(attended.is_err(), Ordering::Relaxed);
         *fault = attended.and(worked).err().inspect(|error| tracing::error!("stopping: {error}"));
         // After an unclean end the report goes on naming the tasks, so that their next owner settles
         // our transaction.
@@ -106,10 +110,10 @@ impl Coordinator {
         };
         // The session of one that keeps its tasks must not run out while it saves.
         if self.instance.is_leaving() {
-            return tokio::join!(save, self.member.leave()).0;
+            return tokio::join!(save, self.member.leave(true)).0;
         }
         let saved = save.await;
-        self.member.leave().await;
+        self.member.leave(false).await;
         saved
     }
 }

@@ -9,13 +9,14 @@ use millbeck_core::TaskId;
 use millbeck_processor::store::Backing;
 use millbeck_processor::topology::SubTopology;
 use millbeck_stores::{Log, Marks, TaskState};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::checkpoint;
 use crate::cluster::Result;
 use crate::instance::Instance;
 
 const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
+const FIRST_MEASURE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Files that nobody follows are measured only every so many times.
 const DORMANT_PERIOD: u64 = 10;
 
@@ -93,9 +94,16 @@ pub(crate) fn lags(instance: &Instance) -> (BTreeMap<TaskId, u64>, BTreeSet<Task
     (gauges().map(|(task, gauge)| (task, gauge.lag)).collect(), short.collect())
 }
 
+pub(crate) fn lag(instance: &Instance, task: TaskId) -> Option<u64> {
+    Some(instance.copies.borrow().get(&task)?.gauge?.lag)
+}
+
+/// Forgets every lag and measures it afresh, for as long as the group can wait for that.
 pub(crate) async fn measure_all(instance: &Instance) {
-    instance.copies.send_modify(|copies| copies.values_mut().for_each(|it| it.current = false));
-    measure(instance, true).await;
+    instance
+        .copies
+        .send_modify(|all| all.values_mut().for_each(|it| (it.current, it.gauge) = (false, None)));
+    let _ = timeout(FIRST_MEASURE_TIMEOUT, measure(instance, true)).await;
 }
 
 /// Keeps measuring the copies and deleting the unwanted ones.
@@ -112,8 +120,10 @@ pub(crate) async fn tend(instance: &Instance) -> Infallible {
 async fn measure(instance: &Instance, dormant_too: bool) {
     let layout = instance.layout();
     let due = |(&task, copy): (&TaskId, &Copy)| {
-        (layout.has(task) && !copy.current && (dormant_too || copy.dormant.is_none()))
-            .then_some(task)
+        (layout.has(task)
+            && !copy.current
+            && (dormant_too || copy.dormant.is_none() || copy.gauge.is_none()))
+        .then_some(task)
     };
     let due = Vec::from_iter(instance.copies.borrow().iter().filter_map(due));
     for task in due {
@@ -168,16 +178,22 @@ async fn clean_up(instance: &Instance) {
             && [&duties.active, &duties.coming, &duties.standby].iter().all(|it| !it.contains(task))
             && roster.values().any(|report| report.tasks.contains(task))
     };
-    let mut doomed = Vec::new();
-    instance.copies.send_if_modified(|copies| {
-        doomed.extend(copies.iter().filter(|it| unwanted(it.0, it.1)).map(|(&task, _)| task));
-        copies.retain(|task, _| !doomed.contains(task));
-        !doomed.is_empty()
-    });
+    let doomed = Vec::from_iter(
+        instance.copies.borrow().iter().filter(|it| unwanted(it.0, it.1)).map(|it| *it.0),
+    );
     for task in doomed {
         match checkpoint::delete_files(instance, task).await {
-            Ok(()) => tracing::info!("deleted the files of the task {task}, which has moved away"),
-            Err(error) => tracing::warn!("{error}"),
+            Ok(false) => {}
+            Ok(true) => {
+                tracing::info!("deleted the files of the task {task}, which has moved away");
+                instance.copies.send_modify(|all| {
+                    all.retain(|&it, copy| it != task || copy.dormant.is_none())
+                });
+            }
+            Err(error) => {
+                tracing::warn!("{error}");
+                update(instance, task, |copy| copy.dormant = copy.dormant.map(|_| Instant::now()));
+            }
         }
     }
 }

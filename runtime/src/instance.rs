@@ -14,7 +14,7 @@ use crate::config::Config;
 use crate::copies::Copies;
 use crate::group::{Duties, Roster};
 use crate::layout::Layout;
-use crate::query::Registry;
+use crate::registry::Registry;
 use crate::state::State;
 use crate::topics::Topics;
 
@@ -26,6 +26,8 @@ pub struct Stats {
     pub processed: u64,
     /// Errors skipped by policy, and records passed over for their timestamps.
     pub skipped: u64,
+    /// Those of the errors whose records went to the dead-letter topic.
+    pub dead_letters: u64,
     /// Records and store writes that were passed over on purpose, by reason.
     pub dropped: Drops,
     /// Changelog records replayed into stores.

@@ -62,9 +62,10 @@ pub(crate) fn internal_names(topology: &Topology, config: &Config) -> Vec<String
 }
 
 /// The user's topics that the topology names, to read or to write.
-pub(crate) fn named_topics(topology: &Topology) -> BTreeSet<String> {
+pub(crate) fn named_topics(topology: &Topology, config: &Config) -> BTreeSet<String> {
     let followed = topology.all_stores().filter_map(|store| store.followed_topic());
     let mut names: BTreeSet<String> = followed.map(str::to_owned).collect();
+    names.extend(config.task.dead_letter_topic.clone());
     for sub in topology.sub_topologies() {
         for source in &sub.sources {
             if let Subscription::Topics(topics) = &source.subscription {
@@ -151,7 +152,7 @@ impl Layout {
     }
 
     /// The sub-topologies that write to a topic of ours.
-    fn writers<'a>(
+    pub fn writers<'a>(
         topology: &'a Topology,
         config: &'a Config,
         topic: &'a str,

@@ -141,7 +141,7 @@ impl Restore<'_> {
         });
         let mut feeds = stream::select_all(feeds);
         while let Some(behind) = (0..tails.len()).find(|&place| left(place, &positions) > 0) {
-            let restored = || self.instance.count(|stats| stats.restored + stats.replicated);
+            let restored = || self.instance.count(|stats| stats.restored);
             let before = restored();
             let fetched = match timeout(STALL_TIMEOUT, feeds.next()).await {
                 Ok(fetched) => fetched,

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use millbeck_core::{Error, TaskId, Timestamp, TopicPartition};
-use millbeck_stores::Log;
+use millbeck_stores::{Log, Now};
 use tokio::sync::watch;
-use tokio::time::{sleep, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, sleep_until};
 
 use crate::actor::{Local, Stage};
 use crate::backoff::Backoff;
@@ -16,8 +16,9 @@ use crate::blocking::thread_gone;
 use crate::cluster::{Feed, Result, is_transient};
 use crate::copies;
 use crate::instance::Instance;
+use crate::registry::Sight;
 use crate::restore::{Restore, Tail, apply};
-use crate::round::{Order, ordered};
+use crate::round::{Order, Role, ordered};
 
 /// How often a standby that waits for a task's commit asks for it.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(500);
@@ -76,12 +77,25 @@ async fn follow(stage: &Stage, id: TaskId, local: &mut Local) -> Result<Infallib
         feeds.push(feed.map_ok(move |fetched| (place, fetched)));
         logs.push(Followed { store: index, log: tail.partition, position: from, caught_up: false });
     }
+    let mut visits = instance.registry.register(id, Role::Standby);
+    let mut checks =
+        interval_at(Instant::now() + checkpoints.idle_check(), checkpoints.idle_check());
+    checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
+        checkpoints.start_if_due(state);
         copies::note(instance, id, state, logs.iter().all(|log| log.caught_up));
-        let (spent, idle) = (checkpoints.budget().is_spent(state), sleep(checkpoints.idle_check()));
+        let spent = checkpoints.budget().is_spent(state);
         tokio::select! {
             () = checkpoints.written() => checkpoints.finish_if_written(state)?,
-            () = idle => {}
+            Some(visit) = visits.waiting.recv() => {
+                visit(Sight { state, now: Now { stream: None, wall: Timestamp::now() }, inputs: &[] });
+            }
+            // A log that stays quiet must not make its copy look too old to have seen every tombstone.
+            _ = checks.tick() => for log in logs.iter().filter(|log| log.caught_up) {
+                let now = Timestamp::now();
+                let current = instance.cluster.extent(&log.log).await?.end == log.position;
+                state.stores[log.store].advance_mark(0, None, current.then_some(now));
+            },
             fetched = feeds.next(), if !spent && !logs.is_empty() => {
                 let (place, fetched) = fetched.ok_or_else(thread_gone)??;
                 let Followed { store, log, position, caught_up } = &mut logs[place];
@@ -92,7 +106,6 @@ async fn follow(stage: &Stage, id: TaskId, local: &mut Local) -> Result<Infallib
                 instance.count(|stats| stats.replicated += records);
             }
         }
-        checkpoints.start_if_due(state);
         tokio::task::yield_now().await;
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use millbeck_core::catch_panic;
 
 use crate::instance::Instance;
+use crate::round::Role;
 
 pub(crate) type StateListener = Arc<dyn Fn(State, State) + Send + Sync>;
 
@@ -54,7 +55,7 @@ pub(crate) async fn track(instance: &Instance) -> Infallible {
     let (mut globals, mut closing) =
         (instance.globals_loaded.subscribe(), instance.closing.subscribe());
     loop {
-        let (now, running) = (duties.borrow().clone(), instance.registry.live_tasks());
+        let (now, running) = (duties.borrow().clone(), instance.registry.live(Role::Active));
         let state = if instance.is_closing() {
             State::Closing
         } else if !now.planned || !now.coming.is_empty() {

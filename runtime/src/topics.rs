@@ -13,6 +13,7 @@ use crate::cluster::{Cluster, Result, TopicConfig, TopicInfo, is_transient};
 use crate::config::Config;
 use crate::instance::Instance;
 use crate::layout::{Counts, InternalTopic, Layout, control_topic, internal_names, named_topics};
+use crate::round::Role;
 
 /// One broker may learn of a topic a moment after another, so a topic is missing only if it stays so.
 const SECOND_LOOK: Duration = Duration::from_millis(500);
@@ -111,7 +112,7 @@ impl Topics {
 
     /// Refuses the changes that would lose or misplace data.
     fn check_successor(&self, now: &Found, topology: &Topology, config: &Config) -> Result<()> {
-        let (named, internal) = (named_topics(topology), internal_names(topology, config));
+        let (named, internal) = (named_topics(topology, config), internal_names(topology, config));
         for (name, before) in &self.found {
             let what = match now.get(name) {
                 Some(info) if info.id == before.id => continue,
@@ -168,7 +169,7 @@ async fn survey(
     config: &Config,
     previous: Option<&Topics>,
 ) -> Result<Found> {
-    let mut names = named_topics(topology);
+    let mut names = named_topics(topology, config);
     let mut expected = names.clone();
     expected.extend(previous.iter().flat_map(|previous| previous.found.keys().cloned()));
     names.extend(internal_names(topology, config).into_iter().chain(expected.iter().cloned()));
@@ -205,7 +206,7 @@ async fn describe_expecting(
 }
 
 fn external_counts(found: &Found, topology: &Topology, config: &Config) -> Result<Counts> {
-    let (named, internal) = (named_topics(topology), internal_names(topology, config));
+    let (named, internal) = (named_topics(topology, config), internal_names(topology, config));
     if let Some(name) = internal.iter().find(|name| named.contains(*name)) {
         let error = Error::new(
             ErrorKind::Topology,
@@ -283,7 +284,7 @@ pub(crate) async fn purge(instance: &Instance) -> Infallible {
     let mut purged = Vec::new();
     loop {
         sleep(instance.config.purge_interval.max(Duration::from_millis(100))).await;
-        let (layout, tasks) = (instance.layout(), instance.registry.live_tasks());
+        let (layout, tasks) = (instance.layout(), instance.registry.live(Role::Active));
         let tasks = tasks.into_iter().filter(|&task| layout.has(task));
         let inputs = tasks.flat_map(|task| layout.inputs_of(task));
         let partitions: Vec<TopicPartition> =

@@ -12,13 +12,14 @@ use millbeck_processor::task::{Epoch, TopicOutput};
 use millbeck_stores::Logged;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
 
 use crate::cluster::{CommittedOffset, Producer, Result};
 use crate::config::Guarantee;
 use crate::instance::Instance;
-use crate::offsets;
 use crate::round::{Order, ordered};
 use crate::topics;
+use crate::{meters, offsets};
 
 /// The broker expires the offsets of topics that a group does not subscribe to, so those of an idle
 /// task are committed again this often.
@@ -31,17 +32,18 @@ pub(crate) enum ToWriter {
     Attach(TaskId, mpsc::UnboundedSender<ToTask>),
     Output(TaskId, Vec<TopicOutput>),
     CommitWanted,
-    /// After its `last` epoch, the task takes part in no more commits.
+    /// The answer to a barrier. A task whose calls have not ended has no epoch, and sits the commit
+    /// out. After its `last` answer, it takes part in no more commits.
     Sealed {
         task: TaskId,
-        epoch: Epoch,
+        epoch: Option<Epoch>,
         last: bool,
     },
 }
 
 /// A task has at most one of each waiting, since the next `Committed` needs its answer to the barrier.
 pub(crate) enum ToTask {
-    /// After the `last` one, the task processes nothing more.
+    /// After the `last` one, the task takes no more input.
     Barrier { last: bool },
     /// The sealed epoch is permanent. If the broker was asked, these are the changelogs' new ends.
     Committed(Option<Arc<HashMap<TopicPartition, i64>>>),
@@ -106,28 +108,30 @@ impl Writer {
     /// Tells whether it ended with a last commit.
     async fn commit_repeatedly(&mut self, orders: watch::Receiver<Order>) -> Result<bool> {
         let interval = self.instance.config.commit_interval.max(Duration::from_millis(1));
+        let mut last = false;
         loop {
             // As in Java, the interval runs from the end of one commit to the start of the next.
-            self.write_until(Instant::now() + interval, orders.clone()).await?;
-            let last = *orders.borrow() >= Order::Finish;
+            let awaited = ordered(orders.clone(), if last { Order::Abort } else { Order::Finish });
+            self.write_until(Instant::now() + interval, awaited).await?;
+            last = *orders.borrow() >= Order::Finish;
             if !self.gather_epochs(last, orders.clone()).await? {
                 return Ok(false);
             }
-            self.commit().await?;
+            self.commit().instrument(tracing::debug_span!("commit")).await?;
             self.links.retain(|_, link| !link.leaving);
-            if last {
+            if last && self.links.is_empty() {
                 return Ok(true);
             }
         }
     }
 
-    async fn write_until(&mut self, due: Instant, orders: watch::Receiver<Order>) -> Result<()> {
+    async fn write_until(&mut self, due: Instant, order: impl Future<Output = ()>) -> Result<()> {
         let instance = self.instance.clone();
         let mut reason_to_commit = std::pin::pin!(async {
             tokio::select! {
                 () = sleep_until(due) => {}
                 () = instance.commit_wanted.notified() => {}
-                _ = ordered(orders, Order::Finish) => {}
+                () = order => {}
             }
         });
         loop {
@@ -179,7 +183,8 @@ impl Writer {
             ToWriter::Output(task, output) => (task, output, None),
             ToWriter::Sealed { task, mut epoch, last } => {
                 self.links.entry(task).and_modify(|link| link.leaving = last);
-                (task, std::mem::take(&mut epoch.output), Some(epoch))
+                let output = epoch.as_mut().map(|epoch| std::mem::take(&mut epoch.output));
+                (task, output.unwrap_or_default(), epoch)
             }
         };
         if let Some(link) = self.links.get_mut(&task) {
@@ -235,6 +240,7 @@ impl Writer {
         if contributors.is_empty() {
             return Ok(());
         }
+        let began = Instant::now();
         let (last, first): (Vec<_>, _) = changelogs.into_iter().partition(|it| it.1.after_others);
         let mut ends = self.log(first).await?;
         if !last.is_empty() {
@@ -243,6 +249,7 @@ impl Writer {
         let ends = Arc::new(ends);
         self.producer.commit(offsets, &self.member_id).await?;
         self.instance.count(|stats| stats.commits += 1);
+        meters::note_commit(&self.instance, began.elapsed());
         contributors
             .iter()
             .for_each(|commands| drop(commands.send(ToTask::Committed(Some(ends.clone())))));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use millbeck_core::catch_panic;
-use redb::ReadableTable;
+use redb::{ReadableTable, ReadableTableMetadata};
 
 use crate::backend::{Backend, pages};
 use crate::file::Snapshot;
@@ -57,6 +57,16 @@ impl Base {
             }
             Self::Backend(backend) => catch_panic(|| backend.get(key))?.map(|value| read(&value)),
         })
+    }
+
+    /// `None` for a backend, or a file that cannot be read.
+    pub fn count(&self) -> Option<u64> {
+        match self {
+            Self::Memory(map) => Some(map.len() as u64),
+            Self::Empty => Some(0),
+            Self::File(snapshot) => snapshot.segments.values().map(|table| table.len().ok()).sum(),
+            Self::Backend(_) => None,
+        }
     }
 
     /// The range must not be empty.

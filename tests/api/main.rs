@@ -1,5 +1,7 @@
 //! The Processor API and the DSL, on the test driver.
 
+mod asynchronous;
+mod dead_letters;
 mod dsl;
 mod errors;
 mod java_stores;
@@ -11,4 +13,6 @@ mod time;
 #[path = "../support/topologies.rs"]
 #[allow(dead_code, reason = "shared with the other test programs")]
 mod topologies;
+#[cfg(feature = "opentelemetry")]
+mod traces;
 mod wiring;

@@ -1,5 +1,5 @@
 //! One instance of a counting application, for a test to start, stop, freeze and kill. Its arguments
-//! are `key=value` settings. It prints its status as lines of JSON, and closes on SIGINT.
+//! are `key=value` settings, and `async` to count around a call. It prints its status as lines of JSON, and closes on SIGINT.
 
 #[path = "../support/topologies.rs"]
 #[allow(dead_code, reason = "shared with the tests")]
@@ -29,7 +29,11 @@ async fn main() -> Result<()> {
         .restore_listener(move |restore| _ = listener.fetch_max(restore.total, Ordering::Relaxed))
         .build()?;
     let [input, output] = ["in", "out"].map(|name| format!("{}-{name}", config.application_id()));
-    let (topology, _) = topologies::counting(&input, &output, topologies::counts_store());
+    let topology = if arguments.iter().any(|argument| argument == "async") {
+        topologies::counting_around_a_call(&input, &output)
+    } else {
+        topologies::counting(&input, &output, topologies::counts_store()).0
+    };
     let application = Application::start(topology, config).await?;
     loop {
         let (stats, state) = (application.stats(), format!("{:?}", application.state()));

@@ -1,8 +1,7 @@
-//! Brokers that are down, come back, or want credentials. Each test has a broker of its own.
+//! Brokers that are down, come back, or are out of reach. Each test has a broker of its own.
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
@@ -17,10 +16,10 @@ use crate::relay::Relay;
 use crate::topologies::*;
 
 pub struct OwnBroker {
-    /// It may use this and the next two.
-    port: u16,
+    /// It may use this and the next three.
+    pub port: u16,
     process: Option<Process>,
-    directory: TempDir,
+    pub directory: TempDir,
 }
 
 impl OwnBroker {
@@ -28,10 +27,10 @@ impl OwnBroker {
         static TRIED: AtomicU16 = AtomicU16::new(0);
         // Below the ports of the shared broker, and those that the system hands to clients.
         let candidate = || {
-            10_000 + (std::process::id() % 300) as u16 * 30 + TRIED.fetch_add(3, Ordering::Relaxed)
+            10_000 + (std::process::id() % 200) as u16 * 40 + TRIED.fetch_add(4, Ordering::Relaxed)
         };
         let is_free =
-            |port: &u16| (0..3).all(|next| TcpListener::bind(("127.0.0.1", port + next)).is_ok());
+            |port: &u16| (0..4).all(|next| TcpListener::bind(("127.0.0.1", port + next)).is_ok());
         let port = std::iter::repeat_with(candidate).find(is_free).unwrap();
         Self { port, process: None, directory: TempDir::new().unwrap() }
     }
@@ -184,76 +183,4 @@ fn slow_count(
     let counted = count(&mut builder, slowed, &store);
     builder.sink(output, counted, Utf8, I64);
     builder.build().unwrap()
-}
-
-/// A self-signed certificate for 127.0.0.1, with its key, as PEM and PKCS12.
-fn make_certificate(directory: &Path) {
-    for arguments in [
-        "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem",
-        "pkcs12 -export -inkey key.pem -in cert.pem -passout pass:p12 -out both.p12",
-    ] {
-        let made =
-            Command::new("openssl").args(arguments.split(' ')).current_dir(directory).output();
-        assert!(made.unwrap().status.success());
-    }
-    let both =
-        ["key.pem", "cert.pem"].map(|name| std::fs::read_to_string(directory.join(name)).unwrap());
-    std::fs::write(directory.join("both.pem"), both.concat()).unwrap();
-}
-
-#[tokio::test]
-async fn javas_tls_and_sasl_settings_work() {
-    let mut broker = OwnBroker::new();
-    let (port, directory) = (broker.port, broker.directory.path().display().to_string());
-    make_certificate(broker.directory.path());
-    let (controller, secure) = (port + 1, port + 2);
-    let module = "org.apache.kafka.common.security.plain.PlainLoginModule required";
-    let stores = format!(
-        "ssl.keystore.type=PEM\nssl.keystore.location={directory}/both.pem\nssl.truststore.type=PEM\nssl.truststore.location={directory}/cert.pem\n"
-    );
-    let extra = format!(
-        "listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller},SASL_SSL://127.0.0.1:{secure}\n\
-         sasl.enabled.mechanisms=PLAIN\nlistener.name.sasl_ssl.ssl.client.auth=required\n\
-         listener.name.sasl_ssl.plain.sasl.jaas.config={module} user_ada=\"s3cret\";\n{stores}"
-    );
-    std::fs::write(broker.directory.path().join("extra.properties"), extra).unwrap();
-    broker.start().await;
-
-    let bed = broker.bed();
-    let (input, output) = bed.in_and_out(1).await;
-    let (topology, _) = counting(&input, &output, counts_store());
-    let start = async |password: &str, stores: &str| {
-        let file = broker.directory.path().join("client.properties");
-        let client = format!(
-            "bootstrap.servers=127.0.0.1:{secure}\nsecurity.protocol=SASL_SSL\nsasl.mechanism=PLAIN\nstart.timeout.ms=4000\n\
-             sasl.jaas.config={module} username=\"ada\" password=\"{password}\";\n{stores}"
-        );
-        std::fs::write(&file, client).unwrap();
-        bed.try_start(&topology, |config| config.properties_file(file).unwrap()).await
-    };
-    let error = start("wr0ng", &stores).await.unwrap_err();
-    assert_mentions(&error, &["Invalid username or password"]);
-    assert!(!format!("{error:?}").contains("wr0ng"));
-
-    let inline = |name| {
-        std::fs::read_to_string(format!("{directory}/{name}"))
-            .unwrap()
-            .trim()
-            .replace('\n', " \\\n  ")
-    };
-    let (key, certificate) = (inline("key.pem"), inline("cert.pem"));
-    let ways = [
-        stores.clone(),
-        format!(
-            "ssl.keystore.key={key}\nssl.keystore.certificate.chain={certificate}\nssl.truststore.certificates={certificate}"
-        ),
-        format!(
-            "ssl.keystore.location={directory}/both.p12\nssl.keystore.password=p12\nssl.ca.location={directory}/cert.pem"
-        ),
-    ];
-    for stores in ways {
-        bed.produce_keys(&input, 2, 1).await;
-        finish(start("s3cret", &stores).await.unwrap()).await;
-    }
-    bed.assert_counted(&output, 2, 3).await;
 }

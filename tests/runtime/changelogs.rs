@@ -53,8 +53,8 @@ async fn a_restore_waits_for_an_open_transaction_and_ends_on_aborted_records() {
     let application = bed.start(&builder.build().unwrap()).await;
     until(async || bed.broker().committed(&bed.id, &other).await.0 == Some(1)).await;
     assert_eq!(
-        application.get(&store, &"k0".into()).await.unwrap_err().kind(),
-        ErrorKind::Unavailable
+        application.store(&store).get(&"k0".into()).await.unwrap_err().kind(),
+        ErrorKind::NotReady
     );
     assert_eq!(application.stats().processed, 1);
 
@@ -94,8 +94,17 @@ async fn a_recreated_changelog_is_never_mixed_with_old_state() {
     bed.broker().create_topic(&changelog, 1, &[("cleanup.policy", "compact")]).await;
     bed.produce(&changelog, (0..50).map(|index| logged(&format!("new{index}"), 7))).await;
     let application = bed.start(&topology).await;
-    assert_eq!(eventually(async || application.get(&store, &"k0".into()).await.ok()).await, None);
-    assert_eq!(application.get(&store, &"new0".into()).await.unwrap(), Some(7));
+    assert_eq!(
+        eventually(async || application
+            .store(&store)
+            .get(&"k0".into())
+            .await
+            .ok()
+            .map(|it| it.value))
+        .await,
+        None
+    );
+    assert_eq!(application.store(&store).get(&"new0".into()).await.unwrap().value, Some(7));
     assert_eq!(finish(application).await.rebuilt_stores, 1);
 }
 

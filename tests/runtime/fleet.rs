@@ -45,6 +45,8 @@ struct Fleet {
     feeding: Arc<AtomicBool>,
     /// Gives the number of records for each busy key.
     feeder: Option<JoinHandle<i64>>,
+    /// The number of records that a test has added for the key "slow".
+    slow: i64,
 }
 
 impl Fleet {
@@ -66,7 +68,7 @@ impl Fleet {
             };
             rounds.map(feed).sum()
         });
-        Self { bed, members: BTreeMap::new(), feeding, feeder: Some(feeder) }
+        Self { bed, members: BTreeMap::new(), feeding, feeder: Some(feeder), slow: 0 }
     }
 
     fn start(&mut self, name: &'static str, settings: &[&str]) {
@@ -143,14 +145,25 @@ impl Fleet {
     async fn assert_exact(mut self) {
         self.feeding.store(false, Ordering::Relaxed);
         let rounds = self.feeder.take().unwrap().join().unwrap();
-        self.await_commits_of(BALLAST as i64 + rounds * BUSY_KEYS as i64).await;
+        self.await_commits_of(BALLAST as i64 + self.slow + rounds * BUSY_KEYS as i64).await;
         while let Some((&name, _)) = self.members.first_key_value() {
             self.close(name).await;
         }
         let once = (0..BALLAST).map(|key| (format!("once{key}"), vec![1]));
         let busy = (0..BUSY_KEYS).map(|key| (format!("k{key}"), Vec::from_iter(1..=rounds)));
         let counts = self.bed.counts(&self.bed.name("out")).await;
-        assert!(counts == once.chain(busy).collect(), "an output is lost, doubled or wrong");
+        let slow = (self.slow > 0).then(|| ("slow".to_owned(), Vec::from_iter(1..=self.slow)));
+        assert!(
+            counts == once.chain(busy).chain(slow).collect(),
+            "an output is lost, doubled or wrong"
+        );
+        let last = |counts: &BTreeMap<String, Vec<i64>>| {
+            Vec::from_iter(counts.values().map(|it| it.last().copied()))
+        };
+        for store in if self.slow > 0 { &["before", "after"][..] } else { &["counts"] } {
+            let logged = self.bed.counts(&self.bed.name(&format!("{store}-changelog"))).await;
+            assert!(last(&logged) == last(&counts), "the store {store} is wrong");
+        }
         println!("exact: {} records", counts.values().map(Vec::len).sum::<usize>());
     }
 }
@@ -218,5 +231,22 @@ async fn a_rolling_restart_moves_no_task_and_restores_no_store_in_full() {
             assert_eq!(names.map(|name| fleet.status(name).tasks), before);
         }
     }
+    fleet.assert_exact().await;
+}
+
+#[tokio::test]
+async fn counts_on_both_sides_of_an_await_stay_exact_through_kills_with_calls_in_flight() {
+    let mut fleet = Fleet::new().await;
+    // A backlog of one key, whose calls take a quarter of a minute one after another.
+    fleet.bed.produce(&fleet.bed.name("in"), (0..2500).map(|_| raw("slow", "", 1))).await;
+    for _ in 0..3 {
+        fleet.start("a", &["async", "group.instance.id=a"]);
+        fleet.await_sharing(&["a"]).await;
+        fleet.members.remove("a");
+    }
+    let counted = fleet.bed.counts(&fleet.bed.name("out")).await.remove("slow").unwrap_or_default();
+    assert!(counted.len() < 2500, "no call was in flight at the last kill");
+    fleet.start("a", &["async", "group.instance.id=a"]);
+    fleet.slow = 2500;
     fleet.assert_exact().await;
 }

@@ -179,6 +179,10 @@ async fn a_static_instance_keeps_its_tasks_until_it_retires(bed: Bed) {
     within(b.drain()).await.unwrap();
     assert_eq!((b.tasks(), b.stats().restored), (own, 0));
     b.retire().await.unwrap();
+    // A new member's rebalance would wait for one that had not left.
+    let c = start("c").await;
+    await_sharing(&[&a, &c], 2).await;
+    c.retire().await.unwrap();
     await_sharing(&[&a], 2).await;
     let twin = bed.start_in("twin", &topology, |it| it.instance_id("a")).await;
     assert_mentions(&within(a.failed()).await, &["its own group.instance.id"]);
@@ -339,7 +343,7 @@ async fn a_deleted_control_topic_is_made_again_while_the_tasks_run_on() {
     let (c, ()) = tokio::join!(start("c"), bed.produce_keys(&input, 30, 50));
     let watch = async {
         loop {
-            let all = [&a, &b, &c].map(Application::tasks).concat();
+            let all = [&a, &b, &c].map(|it| it.tasks()).concat();
             assert_eq!(all.len(), BTreeSet::from_iter(&all).len(), "a task has two owners");
             tokio::time::sleep(Duration::from_millis(1)).await;
         }

@@ -15,6 +15,7 @@ macro_rules! on_both_clusters {
 mod bad_input;
 mod bed;
 mod brokers;
+mod calls;
 mod changelogs;
 mod conformance;
 mod crashes;
@@ -31,8 +32,12 @@ mod orders;
 mod prefetch;
 mod process;
 mod processing;
+mod queries;
 mod read_only;
+#[cfg(all(feature = "avro", feature = "protobuf"))]
+mod registry;
 mod relay;
+mod security;
 mod state;
 mod time;
 mod topics;

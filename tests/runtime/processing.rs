@@ -43,8 +43,11 @@ async fn counts_survive_restarts_with_and_without_local_state(bed: Bed) {
             let application = bed.start_with(&topology, |config| config.guarantee(guarantee)).await;
             within(application.drain()).await.unwrap();
             until(async || application.tasks().len() == 5).await;
-            assert_eq!(application.get(&store, &"k7".into()).await.unwrap(), Some(5 * run));
-            assert_eq!(application.get(&store, &"absent".into()).await.unwrap(), None);
+            assert_eq!(
+                application.store(&store).get(&"k7".into()).await.unwrap().value,
+                Some(5 * run)
+            );
+            assert_eq!(application.store(&store).get(&"absent".into()).await.unwrap().value, None);
             let stats = finish(application).await;
             assert_eq!(
                 stats.restored > 0,
@@ -91,10 +94,16 @@ async fn null_empty_and_timestamp_0_keep_their_meaning(mut bed: Bed) {
     bed.lose_state();
     let application = bed.start(&topology).await;
     assert_eq!(
-        eventually(async || application.get(&store, &"a".into()).await.ok()).await,
+        eventually(async || application
+            .store(&store)
+            .get(&"a".into())
+            .await
+            .ok()
+            .map(|it| it.value))
+        .await,
         Some(Some(vec![]))
     );
-    assert_eq!(application.get(&store, &"b".into()).await.unwrap(), None);
+    assert_eq!(application.store(&store).get(&"b".into()).await.unwrap().value, None);
     application.close().await.unwrap();
 }
 

@@ -42,7 +42,13 @@ async fn expired_keys_reach_the_changelog_while_input_is_idle(mut bed: Bed) {
     bed.lose_state();
     let application = bed.start(&topology).await;
     assert_eq!(
-        eventually(async || application.get(&store, &"k7".into()).await.ok()).await,
+        eventually(async || application
+            .store(&store)
+            .get(&"k7".into())
+            .await
+            .ok()
+            .map(|it| it.value))
+        .await,
         Some(1)
     );
     finish(application).await;
@@ -54,7 +60,7 @@ async fn expired_keys_reach_the_changelog_while_input_is_idle(mut bed: Bed) {
         bed.records(&changelog).await.iter().filter(|record| record.value.is_none()).count()
     };
     until(async || tombstones().await == 3001).await;
-    assert_eq!(application.get(&store, &"k7".into()).await.unwrap(), None);
+    assert_eq!(application.store(&store).get(&"k7".into()).await.unwrap().value, None);
     assert_eq!(finish(application).await.rebuilt_stores, 0);
 }
 
@@ -105,12 +111,24 @@ async fn a_store_that_changes_its_kind_is_rebuilt_or_refused(bed: Bed) {
             let (topology, store) = keeping(&input, plain());
             application = bed.start(&topology).await;
             assert_eq!(
-                eventually(async || application.get(&store, &"k0".into()).await.ok()).await,
+                eventually(async || application
+                    .store(&store)
+                    .get(&"k0".into())
+                    .await
+                    .ok()
+                    .map(|it| it.value))
+                .await,
                 Some(1)
             );
         } else {
             assert_eq!(
-                eventually(async || application.get(&store, &"k0".into()).await.ok()).await,
+                eventually(async || application
+                    .store(&store)
+                    .get(&"k0".into())
+                    .await
+                    .ok()
+                    .map(|it| it.value))
+                .await,
                 Some(1)
             );
         }
@@ -147,7 +165,7 @@ async fn a_punctuator_in_slices_lets_commits_in_between(bed: Bed) {
     let stats = application.stats();
     assert!(stats.commits >= 4 && stats.checkpoints >= 1, "{stats:?}");
     within(application.drain()).await.unwrap();
-    assert_eq!(application.get(&store, &"k1".into()).await.unwrap(), Some(20_000));
+    assert_eq!(application.store(&store).get(&"k1".into()).await.unwrap().value, Some(20_000));
     finish(application).await;
 }
 
@@ -167,7 +185,7 @@ async fn a_callback_that_outgrows_the_budget_is_committed_whole() {
     let application =
         bed.start_with(&builder.build().unwrap(), |config| config.memory_budget(1 << 20)).await;
     within(application.drain()).await.unwrap();
-    assert_eq!(application.get(&store, &2999).await.unwrap(), Some("k2".repeat(500)));
+    assert_eq!(application.store(&store).get(&2999).await.unwrap().value, Some("k2".repeat(500)));
     // Each record waited for the last one's commit and checkpoint.
     assert!(finish(application).await.checkpoints >= 2);
     assert_eq!(bed.records(&bed.name("large-changelog")).await.len(), 9000);

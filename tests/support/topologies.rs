@@ -4,8 +4,9 @@ use std::marker::PhantomData;
 
 use millbeck::serdes::{I64, Utf8};
 use millbeck::{
-    Change, Context, KeyValue, Node, Processor, Record, Result, Store, StoreBuilder, StoreKind,
-    TestDriver, Timestamp, Topic, Topology, TopologyBuilder,
+    AsyncContext, AsyncProcessor, Calls, Change, Context, KeyValue, Node, Processor, Record,
+    Result, Store, StoreBuilder, StoreKind, TestDriver, Timestamp, Topic, Topology,
+    TopologyBuilder,
 };
 
 pub type Text = Record<String, String>;
@@ -138,4 +139,38 @@ pub fn driver_with<S: StoreKind>(store: StoreBuilder<S>) -> (TestDriver, Store<S
     node.attach(&store);
     let _: Node<()> = node.build(run((), |(), _, _: Text| Ok(())));
     (TestDriver::new(&builder.build().unwrap()).unwrap(), store)
+}
+
+/// Counts each key in one store before its await, and in another after it.
+struct AroundACall([Counts; 2]);
+
+impl AsyncProcessor for AroundACall {
+    type In = Text;
+    type Out = Record<String, i64>;
+
+    async fn process(&self, ctx: &AsyncContext<Self>, record: Text) -> Result<()> {
+        let add = |store| {
+            ctx.store(store, |counts: &mut millbeck::KeyValueStore<'_, String, i64>| {
+                let count = counts.get(&record.key)?.unwrap_or(0) + 1;
+                counts.put(&record.key, &count).map(|()| count)
+            })
+        };
+        let before = add(self.0[0])?;
+        tokio::time::sleep(std::time::Duration::from_millis(before as u64 % 10)).await;
+        let after = add(self.0[1])?;
+        anyhow::ensure!(before == after, "one count is {before}, and the other {after}");
+        ctx.forward(record.clone().with_value(after))
+    }
+}
+
+pub fn counting_around_a_call(input: &str, output: &str) -> Topology {
+    let mut builder = Topology::builder();
+    let stores =
+        ["before", "after"].map(|name| builder.store(StoreBuilder::key_value(name, Utf8, I64)));
+    let source = builder.source(input, Utf8, Utf8);
+    let mut node = builder.processor("call", source);
+    let stores = stores.each_ref().map(|store| node.attach(store));
+    let counted = node.build_async(Calls::up_to(64), move || AroundACall(stores));
+    builder.sink(output, counted, Utf8, I64);
+    builder.build().unwrap()
 }

@@ -44,6 +44,33 @@ pub trait Serde: Send + Sync + 'static {
     }
 }
 
+/// The error of a serde that cannot decode yet, because it is fetching something in the background.
+///
+/// It never counts as a bad record. A source waits and tries the record again; anywhere else the
+/// task goes back to its last commit.
+#[derive(Clone, Debug)]
+pub struct Pending(String);
+
+impl Pending {
+    /// With what it is waiting for.
+    pub fn new(what: impl Into<String>) -> Self {
+        Self(what.into())
+    }
+
+    #[doc(hidden)]
+    pub fn is_behind(error: &anyhow::Error) -> bool {
+        error.chain().any(|cause| cause.is::<Self>())
+    }
+}
+
+impl std::fmt::Display for Pending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "waiting for {}", self.0)
+    }
+}
+
+impl std::error::Error for Pending {}
+
 /// So that one serde can serve in several places, and be chosen at run time.
 impl<S: Serde + ?Sized> Serde for Arc<S> {
     type Item = S::Item;

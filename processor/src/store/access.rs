@@ -6,11 +6,12 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use millbeck_core::{Codec, Error};
+use millbeck_core::serdes::Pending;
+use millbeck_core::{Codec, Error, ErrorKind};
 use millbeck_stores::{ByteStore, KeyRange, Layout, Now, Stamp, TaskState};
 
 use super::{NOT_ATTACHED, StoreKind, StorePlan};
-use crate::task::flow::{Env, Flow};
+use crate::task::flow::Flow;
 use crate::task::output::check_size;
 use crate::topology::StorePlace;
 
@@ -58,15 +59,29 @@ pub(super) enum Held<'a> {
     Global(&'a GlobalState, usize),
 }
 
+/// What typed faces need of their task, besides its own stores.
+pub(crate) struct Tools {
+    globals: GlobalState,
+    /// For encoding a key and a value.
+    pub buffers: RefCell<[Vec<u8>; 2]>,
+    /// Set by a store that could not be read, so that swallowing the error changes nothing.
+    pub fault: OnceCell<Error>,
+    max_record_bytes: usize,
+}
+
+impl Tools {
+    pub fn new(globals: GlobalState, max_record_bytes: usize) -> Self {
+        Self { globals, buffers: RefCell::default(), fault: OnceCell::new(), max_record_bytes }
+    }
+}
+
 /// What a typed face borrows from its task.
 pub struct Access<'a> {
     pub(super) held: Held<'a>,
     pub(super) plan: &'a StorePlan,
     pub(super) now: Now,
     stamp: &'a Stamp,
-    buffers: &'a RefCell<[Vec<u8>; 2]>,
-    storage_fault: &'a OnceCell<Error>,
-    max_record_bytes: usize,
+    tools: &'a Tools,
 }
 
 impl<'a> Access<'a> {
@@ -74,21 +89,16 @@ impl<'a> Access<'a> {
     pub(crate) fn new(
         plan: &'a StorePlan,
         place: StorePlace,
-        env: &'a mut Env,
+        state: &'a mut TaskState,
+        tools: &'a Tools,
+        now: Now,
         stamp: &'a Stamp,
     ) -> Self {
-        Self {
-            now: env.clocks(),
-            held: match place {
-                StorePlace::Own(index) => Held::Own(&mut env.state.stores[index]),
-                StorePlace::Global(index) => Held::Global(&env.globals, index),
-            },
-            plan,
-            stamp,
-            buffers: &env.buffers,
-            storage_fault: &env.storage_fault,
-            max_record_bytes: env.settings.max_record_bytes,
-        }
+        let held = match place {
+            StorePlace::Own(index) => Held::Own(&mut state.stores[index]),
+            StorePlace::Global(index) => Held::Global(&tools.globals, index),
+        };
+        Self { held, plan, now, stamp, tools }
     }
 
     #[inline]
@@ -103,11 +113,17 @@ impl<'a> Access<'a> {
     /// Fails the task for good, whatever the processor does with the error.
     #[cold]
     pub(super) fn fault(&self, error: Error) -> anyhow::Error {
-        self.storage_fault.get_or_init(|| error).clone().into()
+        self.tools.fault.get_or_init(|| error).clone().into()
     }
 
-    pub(super) fn undecodable(&self) -> String {
-        format!("what the store {:?} holds does not decode with its serdes", self.plan.name)
+    #[cold]
+    pub(super) fn undecodable(&self, cause: anyhow::Error) -> anyhow::Error {
+        let name = &self.plan.name;
+        if Pending::is_behind(&cause) {
+            let message = format!("cannot decode what the store {name:?} holds yet");
+            return self.fault(Error::new(ErrorKind::Unavailable, message).caused_by(cause));
+        }
+        cause.context(format!("what the store {name:?} holds does not decode with its serdes"))
     }
 
     pub(super) fn codec(&self) -> &'a dyn Any {
@@ -160,11 +176,11 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
         ) -> Result<Option<Result<T>>, Error>,
     ) -> Result<Option<T>> {
         let (codec, access) = self.parts()?;
-        let [buffer, _] = &mut *access.buffers.borrow_mut();
+        let [buffer, _] = &mut *access.tools.buffers.borrow_mut();
         let key = encode_key(codec, key, buffer)?;
         let decode = |bytes: &[u8]| codec.value.deserialize(bytes);
         let found = access.read(|store| find(store, key, access.now, &decode))?;
-        found.transpose().with_context(|| access.undecodable())
+        found.transpose().map_err(|cause| access.undecodable(cause))
     }
 
     /// Encodes a write and, unless it is too large, has `apply` make it.
@@ -177,13 +193,13 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
     ) -> Result<T> {
         let (codec, access) = self.0.as_mut().context(NOT_ATTACHED)?;
         let Held::Own(store) = &mut access.held else { bail!("a global store is read-only") };
-        let [key_buffer, value_buffer] = &mut *access.buffers.borrow_mut();
+        let [key_buffer, value_buffer] = &mut *access.tools.buffers.borrow_mut();
         let key = encode_key(codec, key, key_buffer)?;
         let value =
             value.map(|value| codec.encode_value(value, value_buffer)).transpose()?.flatten();
         let size = Layout::logged_size(key, value);
         match store.spec().changelog() {
-            Some(changelog) => check_size(size, &changelog.topic, access.max_record_bytes)?,
+            Some(changelog) => check_size(size, &changelog.topic, access.tools.max_record_bytes)?,
             None => ensure!(
                 size <= MAX_UNLOGGED_BYTES,
                 "{size} bytes are too many for one row of a store: the limit is {MAX_UNLOGGED_BYTES}"

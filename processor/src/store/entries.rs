@@ -75,7 +75,7 @@ fn decoded<K, V>(
     row: Option<(Blob, Blob)>,
 ) -> Result<Option<(K, V)>> {
     let decoded = row.map(|(key, value)| decode(access.codec(), &access.plan.layout, &key, &value));
-    decoded.transpose().with_context(|| access.undecodable())
+    decoded.transpose().map_err(|cause| access.undecodable(cause))
 }
 
 impl<K, V> Entries<'_, K, V> {

@@ -17,6 +17,7 @@ use millbeck_core::Serde;
 use millbeck_stores::Layout;
 pub use millbeck_stores::{Backend, KeyRange, Placement, StorePart, Ttl, Update};
 
+pub(crate) use self::access::Tools;
 pub use self::access::{Access, GlobalState, Stores};
 pub use self::builder::{AnyStore, Store, StoreBuilder};
 pub use self::entries::{Cursor, Entries};
@@ -28,7 +29,7 @@ pub use self::session::{SessionStore, Sessions};
 pub use self::timers::Timer;
 pub use self::timestamped::Timestamped;
 pub use self::versioned::{Version, VersionedStore, Versions};
-pub use self::window::{WindowStore, Windowed, Windows};
+pub use self::window::{WindowStore, Windowed, Windows, inclusive};
 use crate::topology::Id;
 
 pub(crate) const NOT_ATTACHED: &str =

@@ -17,6 +17,13 @@ pub struct Version<V> {
     pub valid_to: Option<Timestamp>,
 }
 
+impl<V> Version<V> {
+    #[doc(hidden)]
+    pub fn new(value: V, valid_from: Timestamp, valid_to: Option<Timestamp>) -> Self {
+        Self { value, valid_from, valid_to }
+    }
+}
+
 fn decoded<V>(raw: RawVersion, decode: &dyn Fn(&[u8]) -> Result<V>) -> Result<Version<V>> {
     Ok(Version { value: decode(&raw.value)?, valid_from: raw.valid_from, valid_to: raw.valid_to })
 }

@@ -50,7 +50,8 @@ impl<K, V> Windows<K, V> {
     }
 }
 
-pub(super) fn inclusive(times: impl RangeBounds<Timestamp>) -> RangeInclusive<Timestamp> {
+/// Any range of times, as one with two ends.
+pub fn inclusive(times: impl RangeBounds<Timestamp>) -> RangeInclusive<Timestamp> {
     let end = |bound: Bound<&Timestamp>, inward: i64, unbounded: i64| match bound {
         Bound::Included(time) => Some(time.as_millis()),
         Bound::Excluded(time) => time.as_millis().checked_add(inward),

@@ -1,18 +1,22 @@
 //! A record's way through a task's nodes, depth first, and what happens when one of them fails.
 
 use std::any::Any;
-use std::cell::{OnceCell, RefCell};
+use std::sync::Arc;
 
+use futures::future::BoxFuture;
+use millbeck_core::serdes::Pending;
 use millbeck_core::{DropReason, Drops, Error, ErrorKind, TaskId, Timestamp, TopicPartition};
 use millbeck_stores::{Now, Stamp, TaskState};
 
+use super::dead_letter::{self, Original};
 use super::memos::Memos;
 use super::output::Output;
+use super::pipeline::{Delivery, Entry, Job, Pipeline, Scene};
 use super::{Counts, Failure, TaskSettings};
 use crate::policy::Reaction;
 use crate::punctuation::{Call, Timetable};
-use crate::store::{Access, GlobalState};
-use crate::topology::{Id, NodePlan, SubTopology};
+use crate::store::{Access, Tools};
+use crate::topology::{Id, NodePlan, StorePlace, SubTopology};
 
 /// The task has failed, and [`Env::failure`] says why.
 pub(crate) struct Halted;
@@ -52,6 +56,16 @@ pub(crate) trait Step: Send {
     }
 }
 
+/// What is kept of an input record while it is processed.
+#[derive(Clone, Default)]
+pub(crate) struct Provenance {
+    pub bytes: usize,
+    /// If there is a dead-letter topic.
+    pub original: Option<Arc<Original>>,
+    /// If the record is part of a trace.
+    pub span: Option<tracing::Span>,
+}
+
 /// What all the nodes of a task share.
 pub(crate) struct Env {
     pub task: TaskId,
@@ -60,23 +74,25 @@ pub(crate) struct Env {
     pub partitions: Vec<TopicPartition>,
     /// The input and offset of the record being processed.
     pub origin: Option<(usize, i64)>,
+    pub provenance: Provenance,
+    /// The stage that the work in hand has reached.
+    pub stage: usize,
+    pub pipeline: Pipeline,
+    /// When to try again a record whose serde is not ready.
+    pub serde_retry: Option<Timestamp>,
     pub now: Timestamp,
     /// As of `now`.
     pub caught_up: bool,
     pub stream_time: Option<Timestamp>,
     pub state: TaskState,
-    pub globals: GlobalState,
+    pub tools: Tools,
     pub output: Output,
     pub timetable: Timetable,
-    /// For encoding a key and a value.
-    pub buffers: RefCell<[Vec<u8>; 2]>,
     pub commit_requested: bool,
     pub counts: Counts,
     /// Since the task began, to log ever fewer of them.
     pub all_drops: Drops,
     pub memos: Memos,
-    /// Set by a store that could not be read, so that swallowing the error changes nothing.
-    pub storage_fault: OnceCell<Error>,
     pub failure: Option<Failure>,
 }
 
@@ -84,6 +100,30 @@ impl Env {
     #[inline]
     pub fn clocks(&self) -> Now {
         Now { stream: self.stream_time, wall: self.now }
+    }
+
+    #[inline]
+    pub fn forget_record(&mut self) {
+        (self.origin, self.provenance) = (None, Provenance::default());
+    }
+
+    pub fn scene(&self) -> Scene {
+        Scene {
+            origin: self.origin,
+            stream_time: self.stream_time,
+            provenance: self.provenance.clone(),
+        }
+    }
+
+    #[inline]
+    pub fn access<'a>(
+        &'a mut self,
+        graph: &'a SubTopology,
+        place: StorePlace,
+        stamp: &'a Stamp,
+    ) -> Access<'a> {
+        let now = self.clocks();
+        Access::new(graph.store(place), place, &mut self.state, &self.tools, now, stamp)
     }
 }
 
@@ -127,7 +167,7 @@ impl<'a> Flow<'a> {
 
     /// The last child gets the original, so a straight chain copies nothing.
     #[inline(always)]
-    pub fn forward<T: 'static>(&mut self, port: usize, record: T) -> Result<(), Halted> {
+    pub fn forward<T: Send + 'static>(&mut self, port: usize, record: T) -> Result<(), Halted> {
         self.check()?;
         let port = &self.plan().ports[port];
         let Some((&last, others)) = port.children.split_last() else { return Ok(()) };
@@ -138,22 +178,53 @@ impl<'a> Flow<'a> {
     }
 
     #[inline(always)]
-    fn hand<T: 'static>(&mut self, child: usize, record: T) -> Result<(), Halted> {
+    fn hand<T: Send + 'static>(&mut self, child: usize, record: T) -> Result<(), Halted> {
+        if self.graph.nodes[child].stage > self.env.stage {
+            return self.hand_over_stages(
+                child,
+                Box::new(|step, flow| step.accept(flow, Parcel(&mut Some(record)))),
+            );
+        }
         let (step, mut flow) = Flow::enter(self.graph, child, self.downstream, self.env);
         step.accept(&mut flow, Parcel(&mut Some(record)))
+    }
+
+    /// A record that goes round async nodes waits behind their calls.
+    #[cold]
+    fn hand_over_stages(&mut self, child: usize, delivery: Delivery) -> Result<(), Halted> {
+        let (from, stage) = (self.env.stage, self.graph.nodes[child].stage);
+        if let Some(queue) = self.env.pipeline.obstacle(from, stage) {
+            let entry =
+                Entry { node: child, stage, scene: self.env.scene(), job: Job::Record(delivery) };
+            self.env.pipeline.push(queue, entry);
+            return Ok(());
+        }
+        self.env.stage = stage;
+        let (step, mut flow) = Flow::enter(self.graph, child, self.downstream, self.env);
+        let delivered = delivery(step, &mut flow);
+        self.env.stage = from;
+        delivered
+    }
+
+    pub fn start_call(&mut self, key: Option<u64>, future: BoxFuture<'static, Delivery>) {
+        let (stage, job) =
+            (self.plan().exit_stage(), Job::Call { key, future: Some(future), result: None });
+        self.env
+            .pipeline
+            .push(stage, Entry { node: self.node, stage, scene: self.env.scene(), job });
     }
 
     /// `None` if the store is not attached to this node.
     #[inline]
     pub fn access<'s>(&'s mut self, store: Id, stamp: &'s Stamp) -> Option<Access<'s>> {
         let place = self.plan().store_place(store)?;
-        Some(Access::new(self.graph.store(place), place, self.env, stamp))
+        Some(self.env.access(self.graph, place, stamp))
     }
 
     /// Whether the task may go on.
     #[inline(always)]
     pub fn check(&mut self) -> Result<(), Halted> {
-        if self.env.storage_fault.get().is_some() {
+        if self.env.tools.fault.get().is_some() {
             self.take_up_storage_fault();
         }
         if self.env.failure.is_some() { Err(Halted) } else { Ok(()) }
@@ -161,7 +232,8 @@ impl<'a> Flow<'a> {
 
     #[cold]
     fn take_up_storage_fault(&mut self) {
-        self.env.failure = self.env.storage_fault.take().map(|fault| self.locate(fault).into());
+        self.env.failure =
+            self.env.tools.fault.take().map(|fault| Failure::of_store(self.locate(fault)));
     }
 
     /// Puts a node's error to the policy, unless it is only the echo of one further downstream.
@@ -179,8 +251,16 @@ impl<'a> Flow<'a> {
     #[cold]
     fn judge(&mut self, kind: ErrorKind, what: &str, cause: anyhow::Error) -> Result<(), Halted> {
         let error = self.locate(Error::new(kind, what).caused_by(cause));
-        let reaction = self.env.settings.error_policy.decide(&error);
-        if reaction == Reaction::Skip {
+        let reaction = self.reaction(&error);
+        if reaction == Reaction::DeadLetter {
+            if let Err(cause) = dead_letter::send(self.env, &error) {
+                return Err(
+                    self.fail(error.advise(format!("It cannot become a dead letter: {cause:#}")))
+                );
+            }
+            self.env.counts.dead_letters += 1;
+        }
+        if matches!(reaction, Reaction::Skip | Reaction::DeadLetter) {
             self.skip(error);
             return Ok(());
         }
@@ -189,6 +269,13 @@ impl<'a> Flow<'a> {
         let error = if restart { error } else { error.advise(advice) };
         self.env.failure = Some(Failure { error, restart });
         Err(Halted)
+    }
+
+    fn reaction(&self, error: &Error) -> Reaction {
+        if error.cause().is_some_and(Pending::is_behind) {
+            return Reaction::RestartTask;
+        }
+        self.env.settings.error_policy.decide(error)
     }
 
     #[cold]
@@ -213,7 +300,7 @@ impl<'a> Flow<'a> {
     pub fn halt(&mut self, error: Error) -> Halted {
         if self.check().is_ok() {
             let error = self.locate(error);
-            let restart = self.env.settings.error_policy.decide(&error) == Reaction::RestartTask;
+            let restart = self.reaction(&error) == Reaction::RestartTask;
             self.env.failure = Some(Failure { error, restart });
         }
         Halted

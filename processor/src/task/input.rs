@@ -1,8 +1,10 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::{Batch, RawRecord, Timestamp};
 
-use super::flow::{Flow, Halted};
+use super::dead_letter::Original;
+use super::flow::{Flow, Halted, Provenance};
 
 /// How far a task has got in one input partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,6 +49,7 @@ pub(crate) struct Input {
     cursor: usize,
     /// The offset and timestamp of the record that `reader` holds.
     head: Option<(i64, Timestamp)>,
+    provenance: Provenance,
     position: Position,
     /// Since when the task has been waiting for this partition, which has no lag.
     idle_since: Option<Timestamp>,
@@ -67,6 +70,7 @@ impl Input {
             fetched: Fetched::default(),
             cursor: 0,
             head: None,
+            provenance: Provenance::default(),
             position,
             idle_since: None,
         }
@@ -119,7 +123,17 @@ impl Input {
         // A client can deliver an offset twice.
         if offset >= self.position.offset {
             flow.env.origin = Some((index, offset));
+            self.provenance.bytes =
+                raw.key.map_or(0, <[u8]>::len) + raw.value.map_or(0, <[u8]>::len);
+            if flow.env.settings.dead_letter_topic.is_some() {
+                self.provenance.original = Some(Arc::new(Original::new((index, offset), &raw)));
+                flow.env.provenance = self.provenance.clone();
+            }
             let timestamp = self.reader.load(flow, raw, self.position.partition_time)?;
+            if timestamp.is_none() && flow.env.serde_retry.is_some() {
+                self.cursor -= 1;
+                return Ok(false);
+            }
             self.head = timestamp.map(|timestamp| (offset, timestamp));
             self.position.offset = offset + i64::from(self.head.is_none());
             self.idle_since = None;
@@ -132,6 +146,7 @@ impl Input {
     pub fn process_head(&mut self, flow: &mut Flow<'_>, index: usize) -> Result<(), Halted> {
         let Some((offset, timestamp)) = self.head.take() else { return Ok(()) };
         flow.env.origin = Some((index, offset));
+        flow.env.provenance = std::mem::take(&mut self.provenance);
         flow.env.stream_time = flow.env.stream_time.max(Some(timestamp));
         self.reader.emit(flow)?;
         let partition_time = self.position.partition_time.max(Some(timestamp));

@@ -1,13 +1,18 @@
 //! A task: a synchronous value that is handed records and the time, and yields output and its next
 //! deadline. The runtime's actors and the test driver step this same value.
 
+mod calls;
+mod dead_letter;
 pub(crate) mod flow;
 pub(crate) mod input;
 mod memos;
 pub(crate) mod output;
+pub(crate) mod pipeline;
+#[cfg(feature = "opentelemetry")]
+pub(crate) mod trace;
 
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use millbeck_core::{
@@ -20,10 +25,12 @@ pub use self::input::{Fetched, Position};
 use self::input::{Input, Wait};
 pub use self::memos::{Memo, Remembered};
 pub use self::output::TopicOutput;
+use self::pipeline::Pipeline;
+use crate::asynchronous::Loan;
 use crate::policy::ErrorPolicy;
 use crate::processor::{MAX_CHANGE_ROUNDS, endless_changes};
 use crate::punctuation::{Call, Clock};
-use crate::store::{Access, GlobalState};
+use crate::store::{Access, GlobalState, Tools};
 use crate::topology::{Id, SourcePlan, SubTopology};
 
 /// The part of the configuration that shapes a task's results.
@@ -41,6 +48,8 @@ pub struct TaskSettings {
     pub max_record_bytes: usize,
     /// What to do about bad records.
     pub error_policy: ErrorPolicy,
+    /// Where those go that the policy wants as dead letters.
+    pub dead_letter_topic: Option<String>,
 }
 
 impl TaskSettings {
@@ -53,6 +62,7 @@ impl TaskSettings {
             writes_timestamp_zero: false,
             max_record_bytes: 1 << 20,
             error_policy: ErrorPolicy::default(),
+            dead_letter_topic: None,
         }
     }
 }
@@ -64,6 +74,13 @@ pub struct Failure {
     pub error: Error,
     /// Whether the policy wants the task restarted, rather than the application stopped.
     pub restart: bool,
+}
+
+impl Failure {
+    /// A serde that is not ready for what a store holds soon will be.
+    fn of_store(error: Error) -> Self {
+        Self { restart: error.kind() == ErrorKind::Unavailable, error }
+    }
 }
 
 impl From<Error> for Failure {
@@ -79,6 +96,8 @@ pub struct Counts {
     pub processed: u64,
     /// Errors skipped by policy, and records passed over for their timestamps.
     pub skipped: u64,
+    /// Those of them that went to the dead-letter topic.
+    pub dead_letters: u64,
     /// Records and writes passed over on purpose.
     pub dropped: Drops,
 }
@@ -101,6 +120,7 @@ pub struct Task {
     steps: Vec<Box<dyn Step>>,
     inputs: Vec<Input>,
     env: Env,
+    loan: Arc<Mutex<Loan>>,
     /// When the wait for an idle input ends.
     idle_deadline: Option<Timestamp>,
     /// The stream time up to which every tick has been dealt with, if `init` scheduled any.
@@ -116,7 +136,14 @@ impl Task {
         state: TaskState,
         globals: GlobalState,
     ) -> Self {
+        let tools = || Tools::new(globals.clone(), settings.max_record_bytes);
+        let loan = Loan { state: None, tools: tools(), now: Timestamp::EPOCH };
         let env = Env {
+            tools: tools(),
+            pipeline: Pipeline::new(graph.clone(), loan),
+            provenance: Default::default(),
+            stage: 0,
+            serde_retry: None,
             task: id,
             settings,
             partitions: Vec::new(),
@@ -125,21 +152,19 @@ impl Task {
             caught_up: false,
             stream_time: None,
             state,
-            globals,
             output: Default::default(),
             timetable: Default::default(),
-            buffers: Default::default(),
             commit_requested: false,
             counts: Counts::default(),
             all_drops: Drops::default(),
             memos: Default::default(),
-            storage_fault: Default::default(),
             failure: None,
         };
         Self {
             graph,
             steps: Vec::new(),
             inputs: Vec::new(),
+            loan: env.pipeline.loan.clone(),
             env,
             idle_deadline: None,
             ticked: None,
@@ -212,6 +237,7 @@ impl Task {
 
     #[inline]
     fn enter(&mut self, node: usize) -> (&mut dyn Step, Flow<'_>) {
+        self.env.stage = self.graph.nodes[node].stage;
         Flow::enter(&self.graph, node, &mut self.steps, &mut self.env)
     }
 
@@ -223,7 +249,8 @@ impl Task {
     ) -> Result<T, Failure> {
         let done =
             if self.env.failure.is_none() { work(self).unwrap_or_default() } else { T::default() };
-        self.env.origin = None;
+        self.env.forget_record();
+        self.env.stage = 0;
         self.env.failure.clone().map_or(Ok(done), Err)
     }
 
@@ -243,6 +270,16 @@ impl Task {
         self.env.timetable.has_repeats()
     }
 
+    /// Whether a record is waiting until its serde is ready.
+    pub fn awaits_serde(&self) -> bool {
+        self.env.serde_retry.is_some()
+    }
+
+    /// Has that record tried again at the next step.
+    pub fn retry_serde(&mut self) {
+        self.env.serde_retry = None;
+    }
+
     /// How many inputs have run out.
     #[inline]
     pub fn hungry_inputs(&self) -> usize {
@@ -257,6 +294,7 @@ impl Task {
     /// Sets the wall clock, runs the punctuators that are due, and sweeps a little for expired keys.
     pub fn advance_to(&mut self, now: Timestamp) -> Result<(), Failure> {
         self.env.now = now;
+        self.env.serde_retry.take_if(|due| *due <= now);
         self.env.caught_up = self.inputs.iter().all(Input::is_caught_up);
         self.run(|task| {
             task.punctuate(Clock::Stream)?;
@@ -271,11 +309,17 @@ impl Task {
     #[inline]
     pub fn step(&mut self) -> Result<bool, Failure> {
         self.run(|task| {
+            if task.has_calls() {
+                let released = task.release_one()?;
+                if released || !task.has_room() {
+                    return Ok(released);
+                }
+            }
             if let Some(call) = task.env.timetable.take_repeat() {
-                task.call(call)?;
-                task.env.timetable.skip_missed(call.punctuator, task.env.now);
-                task.punctuate(Clock::Stream)?;
-                return Ok(true);
+                return task.repeat(call).map(|()| true);
+            }
+            if task.awaits_serde() {
+                return Ok(false);
             }
             for (index, input) in task.inputs.iter_mut().enumerate() {
                 if input.needs_head() {
@@ -296,6 +340,12 @@ impl Task {
             task.punctuate(Clock::Stream)?;
             Ok(true)
         })
+    }
+
+    fn repeat(&mut self, call: Call) -> Result<(), Halted> {
+        self.call(call)?;
+        self.env.timetable.skip_missed(call.punctuator, self.env.now);
+        self.punctuate(Clock::Stream)
     }
 
     #[inline]
@@ -327,6 +377,9 @@ impl Task {
         };
         if due <= time && !self.env.timetable.has_repeats() {
             for call in self.env.timetable.take_due(clock, time) {
+                if clock == Clock::Stream && self.hold_tick(call) {
+                    continue;
+                }
                 if self.env.timetable.has_repeats() {
                     self.env.timetable.put_off(call);
                 } else {
@@ -338,22 +391,29 @@ impl Task {
     }
 
     fn call(&mut self, call: Call) -> Result<(), Halted> {
-        self.env.origin = None;
-        let (step, mut flow) = self.enter(call.node);
-        step.punctuate(&mut flow, call)?;
-        self.deliver_changes(false)
+        self.env.forget_record();
+        let punctuate = |task: &mut Self| {
+            let (step, mut flow) = task.enter(call.node);
+            step.punctuate(&mut flow, call)?;
+            task.deliver_changes(false)
+        };
+        if self.graph.nodes[call.node].exit_stage() > 0 {
+            self.held_back(punctuate)
+        } else {
+            punctuate(self)
+        }
     }
 
     /// One slice for each store that is due, and tells whether any was.
     fn sweep(&mut self) -> Result<bool, Halted> {
-        let (now, mut swept) = (self.env.clocks(), false);
+        let (now, mut swept) = (self.held_back(|task| task.env.clocks()), false);
         for store in &mut self.env.state.stores {
             swept |= store.sweep(now).map_err(|error| {
                 self.env.failure = Some(error.in_task(self.env.task).into());
                 Halted
             })?;
         }
-        self.env.origin = None;
+        self.env.forget_record();
         self.deliver_changes(false)?;
         Ok(swept)
     }
@@ -379,7 +439,9 @@ impl Task {
     /// When, with no new input, the task next has something to do.
     pub fn next_deadline(&self) -> Option<Timestamp> {
         let sweeps = self.env.state.stores.iter().map(|store| store.next_sweep());
-        sweeps.chain([self.env.timetable.next_due(Clock::Wall), self.idle_deadline]).flatten().min()
+        let own =
+            [self.env.timetable.next_due(Clock::Wall), self.idle_deadline, self.env.serde_retry];
+        sweeps.chain(own).flatten().min()
     }
 
     /// The task's stream time and wall clock.
@@ -413,8 +475,13 @@ impl Task {
 
     /// Empties the record caches and ends the epoch; the next begins at once. The stores must be
     /// told of the commit before the next seal.
-    pub fn seal(&mut self) -> Result<Epoch, Failure> {
-        self.run(|task| task.deliver_changes(true))?;
+    ///
+    /// `None` while there are calls, whose records the positions are past already.
+    pub fn seal(&mut self) -> Result<Option<Epoch>, Failure> {
+        self.run(|task| if task.has_calls() { Ok(()) } else { task.deliver_changes(true) })?;
+        if self.has_calls() {
+            return Ok(None);
+        }
         self.env.commit_requested = false;
         self.note_ticks();
         let mut changelogs = Vec::new();
@@ -426,7 +493,7 @@ impl Task {
         let positions =
             self.env.partitions.iter().cloned().zip(self.inputs.iter().map(Input::position));
         let (positions, memos) = (positions.collect(), self.env.memos.remembered());
-        Ok(Epoch { positions, memos, output: self.env.output.take(), changelogs })
+        Ok(Some(Epoch { positions, memos, output: self.env.output.take(), changelogs }))
     }
 
     /// The task's stores.
@@ -441,11 +508,18 @@ impl Task {
 
     pub(crate) fn access<'a>(&'a mut self, store: Id, stamp: &'a Stamp) -> Option<Access<'a>> {
         let place = self.graph.store_place(store)?;
-        Some(Access::new(self.graph.store(place), place, &mut self.env, stamp))
+        Some(self.env.access(&self.graph, place, stamp))
     }
 
     /// Closes the processors, and gives back the stores without their uncommitted writes.
     pub fn close(mut self) -> TaskState {
+        let pipeline = self.env.pipeline;
+        if let Err(cause) = catch_panic(|| {
+            drop(pipeline);
+            Ok(())
+        }) {
+            tracing::warn!(task = %self.env.task, "dropping a call failed: {cause:#}");
+        }
         for (mut step, node) in self.steps.drain(..).zip(&self.graph.nodes) {
             if let Err(cause) = catch_panic(move || step.close()) {
                 tracing::warn!(task = %self.env.task, node = ?node.name, "a processor's close failed: {cause:#}");

@@ -11,6 +11,7 @@ use super::{
     Branch, Destination, Id, MAIN_PORT, Node, OffsetReset, Repartition, Role, Sink, Source,
     SourcePlan, Subscription, TimestampExtractor, Topology,
 };
+use crate::asynchronous::{Async, AsyncProcessor, Calls};
 use crate::processor::{Processor, ProcessorStep};
 use crate::store::{
     AnyStore, Backing, Feeder, ReadOnly, Store, StoreBuilder, StoreKind, StorePlan,
@@ -221,6 +222,7 @@ impl TopologyBuilder {
             parents,
             ports: 1,
             stores: Vec::new(),
+            calls: None,
         });
         id
     }
@@ -261,5 +263,15 @@ impl<In> ProcessorBuilder<'_, In> {
         self.node.role =
             Role::Processor(Some(Box::new(move |_| Box::new(ProcessorStep::new(new())))));
         Node::new(self.node.id, MAIN_PORT)
+    }
+
+    /// As [`build`](Self::build), for a processor that can `.await`.
+    pub fn build_async<P: AsyncProcessor<In = In>>(
+        self,
+        calls: Calls,
+        new: impl Fn() -> P + Send + Sync + 'static,
+    ) -> Node<P::Out> {
+        self.node.calls = Some(calls);
+        self.build(move || Async::new(new()))
     }
 }

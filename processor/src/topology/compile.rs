@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::node::Outlet;
 use super::{Id, MAIN_PORT, NodePlan, Port, Role, StorePlace, SubTopology, Subscription, Topology};
+use crate::asynchronous::Calls;
 use crate::store::{Backing, StorePlan};
 
 /// A node as the builder holds it. Parents come before their children.
@@ -17,6 +18,7 @@ pub(crate) struct Draft {
     pub parents: Vec<Outlet>,
     pub ports: usize,
     pub stores: Vec<(Id, Arc<str>)>,
+    pub calls: Option<Calls>,
 }
 
 pub(crate) fn compile(
@@ -67,7 +69,10 @@ fn check_nodes(nodes: &[Draft], mistakes: &mut Vec<String>) {
         .flat_map(|node| &node.parents)
         .map(|parent| (parent.node, parent.port))
         .collect();
-    for Draft { id, name, role, parents, ports, .. } in nodes {
+    for Draft { id, name, role, parents, ports, calls, .. } in nodes {
+        if calls.is_some_and(|calls| calls.limit == 0) {
+            mistakes.push(format!("the node {name:?} must be allowed at least one call"));
+        }
         // A processor's main output may lead nowhere: it may have nothing to forward.
         if matches!(role, Role::Source(_)) && !used.contains(&(*id, MAIN_PORT)) {
             mistakes
@@ -190,7 +195,7 @@ fn link(drafts: Vec<Draft>, stores: &[StorePlan], globals: &Arc<[StorePlan]>) ->
     let mut sources_of_nodes: Vec<BTreeSet<usize>> = Vec::new();
     let mut sub = SubTopology { stores, globals: globals.clone(), ..SubTopology::default() };
 
-    for (index, Draft { id, name, mut role, parents, ports, stores, .. }) in
+    for (index, Draft { id, name, mut role, parents, ports, stores, calls, .. }) in
         drafts.into_iter().enumerate()
     {
         let mut sources = BTreeSet::new();
@@ -217,11 +222,12 @@ fn link(drafts: Vec<Draft>, stores: &[StorePlan], globals: &Arc<[StorePlan]>) ->
             placed.extend(place.map(|place| (id, place)));
         }
         let ports = (0..ports).map(|_| Port::default()).collect();
-        let node = NodePlan { id, name, role, ports, stores: placed };
+        let node = NodePlan { id, name, role, ports, stores: placed, calls, stage: 0 };
         node.own_stores().for_each(|store| store_sources[store].extend(&sources));
         sources_of_nodes.push(sources);
         sub.nodes.push(node);
     }
     sub.store_sources = store_sources.into_iter().map(Vec::from_iter).collect();
+    super::stages::assign(&mut sub);
     sub
 }

@@ -6,6 +6,7 @@ mod describe;
 mod node;
 mod sink;
 mod source;
+mod stages;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub use self::builder::{ProcessorBuilder, TopologyBuilder};
 pub use self::node::{Branch, Node};
 pub use self::sink::{Repartition, Sink};
 pub use self::source::{OffsetReset, Source, SourcePlan, Subscription, TimestampExtractor};
+use crate::asynchronous::Calls;
 use crate::store::{Store, StoreKind, StorePlan};
 use crate::task::TaskSettings;
 use crate::task::flow::Step;
@@ -97,6 +99,10 @@ pub struct SubTopology {
     pub store_sources: Vec<Vec<usize>>,
     /// Parents come before their children.
     pub(crate) nodes: Vec<NodePlan>,
+    /// The most async nodes on any one way through it.
+    pub(crate) stages: usize,
+    /// Whether a store is used both before calls have ended and after.
+    pub(crate) shares_across_stages: bool,
     /// All of the topology's.
     pub(crate) globals: Arc<[StorePlan]>,
 }
@@ -165,6 +171,9 @@ pub(crate) struct NodePlan {
     pub ports: Vec<Port>,
     /// The attached stores.
     pub stores: Vec<(Id, StorePlace)>,
+    /// `Some` for an async node.
+    pub calls: Option<Calls>,
+    pub stage: usize,
 }
 
 impl NodePlan {

@@ -163,7 +163,11 @@ impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
             (partitioner.clone(), flow.locate(Error::new(ErrorKind::Produce, message)))
         });
         let env = &mut *flow.env;
-        let mut raw = self.codec.encode(&record, env.buffers.get_mut())?;
+        let mut raw = self.codec.encode(&record, env.tools.buffers.get_mut())?;
+        #[cfg(feature = "opentelemetry")]
+        if let Some(span) = &env.provenance.span {
+            crate::task::trace::pass_on(span, &mut raw.headers);
+        }
         if !env.settings.writes_timestamp_zero {
             raw.escape_timestamp(self.internal);
         }

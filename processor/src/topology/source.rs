@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use millbeck_core::serdes::Pending;
 use millbeck_core::{Codec, DropReason, ErrorKind, RawRecord, Record, Timestamp, catch_panic};
 use regex::Regex;
 
@@ -267,6 +268,10 @@ impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
         }
         let record = match catch_panic(|| self.codec.decode(raw)) {
             Ok(record) => record,
+            Err(cause) if Pending::is_behind(&cause) => {
+                flow.env.serde_retry = Some(flow.env.now + SERDE_RETRY);
+                return Ok(None);
+            }
             Err(cause) => {
                 return flow
                     .settle(Err(cause), ErrorKind::Decode, "a record does not decode")
@@ -296,10 +301,14 @@ impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
 
     fn emit(&mut self, flow: &mut Flow<'_>) -> Result<(), Halted> {
         let Some(record) = self.head.take() else { return Ok(()) };
+        #[cfg(feature = "opentelemetry")]
+        let _span = crate::task::trace::span_for(flow.env, &record.headers)
+            .map(|span| flow.env.provenance.span.insert(span).clone().entered());
         // Children catch their own panics; this one is for the record's `Clone`.
         let outcome = catch_panic(|| flow.forward(MAIN_PORT, record).or(Ok(())));
         flow.settle(outcome, ErrorKind::Processing, "cannot copy a record")
     }
 }
 
+const SERDE_RETRY: Duration = Duration::from_millis(20);
 const NO_TIMESTAMP: &str = "a record has no valid timestamp";

@@ -215,7 +215,7 @@ async fn only_the_member_that_claimed_can_commit(it: Fixture) {
         assert_eq!(it.committed().await, Some(offset));
     }
     let producers = [it.producer(None).await, it.producer(Some("a")).await];
-    it.member.leave().await;
+    it.member.leave(true).await;
     for mut producer in producers {
         assert_eq!(
             producer.commit(it.offsets(9), &it.member_id).await.unwrap_err().kind(),
@@ -242,7 +242,7 @@ async fn a_group_has_one_leader_and_unique_member_ids(it: Fixture) {
 
     eventually(async || (it.member.seat().borrow().generation > generation).then_some(())).await;
 
-    it.member.leave().await;
+    it.member.leave(true).await;
     assert_eq!(it.member.seat().borrow().member_id, None);
     eventually(async || other.seat().borrow().leader.then_some(())).await;
     assert_eq!(it.cluster.group().await.unwrap().members, [other_id]);

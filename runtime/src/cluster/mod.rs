@@ -164,8 +164,9 @@ pub(crate) trait Member: Send + Sync {
     /// With a transactional id, this first fences that id's previous producer and ends its transaction.
     async fn producer(&self, spec: ProducerSpec) -> Result<Box<dyn Producer>>;
 
-    /// A static member stays in the group until its session ends, or its successor comes.
-    async fn leave(&self);
+    /// Unless it leaves `for_good`, a static member stays in the group until its session ends or its
+    /// successor comes.
+    async fn leave(&self, for_good: bool);
 }
 
 /// After any error a producer is good only for `abort`.

@@ -9,6 +9,7 @@ use millbeck_processor::task::TaskSettings;
 use millbeck_processor::topology::OffsetReset;
 
 use super::keys::{self, PREFIXES, RAW_PREFIX, Rule, TAG_PREFIX, TOPIC_PREFIX};
+use super::tokens::{Fetch, OAuthToken};
 use super::values::{INT, Mistakes, Properties};
 use super::{Client, Config, Guarantee, MemoryBudget, clients, file};
 use crate::cluster::memory::MemoryCluster;
@@ -41,6 +42,7 @@ pub struct ConfigBuilder {
     error_policy: ErrorPolicy,
     restore_listener: Option<RestoreListener>,
     state_listener: Option<StateListener>,
+    fetch_token: Option<Arc<Fetch>>,
 }
 
 impl ConfigBuilder {
@@ -170,6 +172,21 @@ impl ConfigBuilder {
         Self { error_policy, ..self }
     }
 
+    /// `errors.dead.letter.queue.topic.name`: where the policy's dead letters go. It must exist.
+    pub fn dead_letter_topic(self, topic: &str) -> Self {
+        self.set("errors.dead.letter.queue.topic.name", topic)
+    }
+
+    /// Sets `sasl.mechanism=OAUTHBEARER`, with `fetch` as the source of tokens. That is called again
+    /// well before a token expires, and 10 s after it has failed.
+    pub fn oauth_tokens<F>(self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = anyhow::Result<OAuthToken>> + Send + 'static,
+    {
+        let fetch: Arc<Fetch> = Arc::new(move || Box::pin(fetch()));
+        Self { fetch_token: Some(fetch), ..self.set_for_all("sasl.mechanism", "OAUTHBEARER") }
+    }
+
     /// Has `listener` told when each store's restore begins and ends, and about twice a second in
     /// between. It runs on a tokio worker, so it should not block.
     pub fn restore_listener(
@@ -218,6 +235,12 @@ impl ConfigBuilder {
 
         let mut task = TaskSettings::new(all.get("application.id").map_or("", String::as_str));
         task.error_policy = self.error_policy;
+        task.dead_letter_topic = all.get("errors.dead.letter.queue.topic.name").cloned();
+        if let Some(Err(mistake)) =
+            task.dead_letter_topic.as_ref().map(|it| check_name("dead-letter topic", it))
+        {
+            read.add(mistake);
+        }
         task.max_record_bytes =
             read.size(producer, "max.request.size", 1000..=1_000_000_000, task.max_record_bytes);
         // A record that does not fit the producer's queue could never be sent.
@@ -312,6 +335,8 @@ impl ConfigBuilder {
             close_timeout: read.millis(all, "close.timeout.ms", 1, 30_000),
             clients: selected.each_ref().map(|java| clients::translate(java, read)),
             memory: self.memory,
+            fetch_token: self.fetch_token,
+            tokens: None,
         }
     }
 }
@@ -333,8 +358,9 @@ fn tags(all: &Properties, mistakes: &mut Mistakes) -> Properties {
 }
 
 fn is_address(text: &str) -> bool {
-    text.rsplit_once(':')
-        .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+    text.rsplit_once(':').is_some_and(|(host, port)| {
+        !host.is_empty() && !host.contains(['/', '@', ' ']) && port.parse::<u16>().is_ok()
+    })
 }
 
 fn check_together(config: &Config, mistakes: &mut Mistakes) {

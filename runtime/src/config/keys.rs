@@ -43,7 +43,8 @@ const KEYS: &[(Scope, Rule, &str)] = &[
          memory.budget.bytes topics.check.interval.ms start.timeout.ms close.timeout.ms \
          state.verify.on.open topology.optimization windowstore.changelog.additional.retention.ms \
          num.standby.replicas acceptable.recovery.lag max.warmup.replicas state.cleanup.delay.ms \
-         application.server rack.aware.assignment.tags group.join.timeout.ms",
+         application.server rack.aware.assignment.tags group.join.timeout.ms \
+         errors.dead.letter.queue.topic.name",
     ),
     (
         Application,
@@ -62,7 +63,7 @@ const KEYS: &[(Scope, Rule, &str)] = &[
         Application,
         Refused("set an `ErrorPolicy` in code"),
         "deserialization.exception.handler default.deserialization.exception.handler processing.exception.handler \
-         production.exception.handler default.production.exception.handler errors.dead.letter.queue.topic.name",
+         production.exception.handler default.production.exception.handler",
     ),
     (
         Application,

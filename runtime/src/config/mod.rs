@@ -6,11 +6,13 @@ mod clients;
 mod file;
 mod keys;
 mod security;
+mod tokens;
 mod values;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::Optimization;
@@ -20,6 +22,8 @@ use millbeck_processor::topology::OffsetReset;
 pub(crate) use self::budget::MemoryBudget;
 pub use self::builder::ConfigBuilder;
 pub(crate) use self::clients::Client;
+pub use self::tokens::OAuthToken;
+pub(crate) use self::tokens::Tokens;
 use crate::cluster::memory::MemoryCluster;
 use crate::placement::Rules;
 use crate::progress::RestoreListener;
@@ -74,6 +78,9 @@ pub struct Config {
     pub(crate) delivery_timeout: Duration,
     pub(crate) start_timeout: Duration,
     pub(crate) close_timeout: Duration,
+    fetch_token: Option<Arc<tokens::Fetch>>,
+    /// Once the application has started.
+    pub(crate) tokens: Option<Arc<Tokens>>,
     /// By `Client`, under librdkafka's names.
     clients: [BTreeMap<String, String>; 4],
 }
@@ -98,6 +105,15 @@ impl Config {
     /// The `topology.optimization`, to build a topology of the DSL with.
     pub fn optimization(&self) -> Optimization {
         self.optimization
+    }
+
+    /// The `application.server`.
+    pub fn application_server(&self) -> Option<&str> {
+        self.server.as_deref()
+    }
+
+    pub(crate) fn for_this_runtime(self) -> Self {
+        Self { tokens: self.fetch_token.clone().map(|fetch| Arc::new(Tokens::new(fetch))), ..self }
     }
 
     pub(crate) fn client_properties(&self, client: Client) -> &BTreeMap<String, String> {

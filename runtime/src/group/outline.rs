@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use millbeck_processor::store::{Backing, StorePlan};
 use millbeck_processor::topology::{Subscription, Topology};
 use serde::{Deserialize, Serialize};
 
@@ -12,8 +13,17 @@ pub(crate) struct Outline(Vec<Part>);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Part {
     sources: BTreeSet<String>,
-    /// Each store's kind, which shapes its changelog's records.
+    /// Each store's kind, which shapes its changelog's records, and what restores it.
     stores: BTreeMap<String, String>,
+}
+
+fn kind(store: &StorePlan) -> String {
+    let kind = store.layout.kind();
+    match &store.backing {
+        Backing::Changelog(_) => kind.into(),
+        Backing::None => format!("{kind}, unlogged"),
+        Backing::Source(topic) | Backing::Global(topic) => format!("{kind}, from {topic}"),
+    }
 }
 
 impl Outline {
@@ -24,7 +34,7 @@ impl Outline {
                 Subscription::Pattern { text, .. } => vec![format!("pattern {text}")],
                 Subscription::Repartition { name, .. } => vec![format!("internal {name}")],
             });
-            let stores = sub.stores.iter().map(|it| (it.name.to_string(), it.layout.kind().into()));
+            let stores = sub.stores.iter().map(|it| (it.name.to_string(), kind(it)));
             Part { sources: sources.collect(), stores: stores.collect() }
         });
         Self(parts.collect())

@@ -86,8 +86,8 @@ impl Peers {
         named.collect()
     }
 
-    /// Whether tasks can be placed and claimed now. A member that was there before `own` and does
-    /// not fit it is an error, once it has outlived the session that a stopped one would have.
+    /// Whether tasks can be placed and claimed now. A member that does not fit `own`, and was there
+    /// before all who do, is an error, once it has outlived the session that a stopped one would have.
     pub fn are_ready(
         &mut self,
         instance: &Instance,
@@ -95,9 +95,12 @@ impl Peers {
         own: (&str, &Report),
     ) -> Result<bool> {
         let (patience, (me, own)) = (instance.config.session_timeout + EVICTION_MARGIN, own);
+        let roster = self.roster(notices);
+        let fitting = roster.iter().map(|(member, report)| (report.joined, member.as_str()));
+        let senior = fitting.fold((own.joined, me), Ord::min);
         let obstacle = self.group.members.iter().find_map(|member| {
             let (problem, advice) = match notices.reports.get(member)? {
-                Ok(other) if (other.joined, member.as_str()) < (own.joined, me) => (
+                Ok(other) if (other.joined, member.as_str()) < senior => (
                     format!("runs another topology: {}", self.outline.misfit(&other.topology)?),
                     "Stop every instance before starting this topology, or use another application.id",
                 ),

@@ -188,15 +188,17 @@ impl<'a> Tenure<'a> {
         };
         let (me, acceptable) =
             (&self.term.member_id, self.instance.config.placement.acceptable_lag);
-        let gist = |report: &Report| {
-            let lags = report.lags.iter().map(|(&task, &lag)| (task, u64::from(lag > acceptable)));
-            Report { lags: lags.collect(), ..report.clone() }
+        // A copy that has caught up may let a task move. One that has fallen behind can wait.
+        let same_gist = |posted: &Report| {
+            let mut lags = posted.lags.values().zip(next.lags.values());
+            posted.lags.keys().eq(next.lags.keys())
+                && lags.all(|(&then, &now)| then <= acceptable || now > acceptable)
+                && Report { lags: next.lags.clone(), ..posted.clone() } == next
         };
         let interval = LAG_INTERVAL * self.peers.group.members.len() as u32;
         let recent = self.reported.elapsed() < interval.max(IDLE_INTERVAL);
         let posted = board.notices.report(me).filter(|_| !board.notices.overtaken.contains(me));
-        if posted.is_some_and(|posted| **posted == next || (recent && gist(posted) == gist(&next)))
-        {
+        if posted.is_some_and(|posted| **posted == next || (recent && same_gist(posted))) {
             return Ok(());
         }
         self.own = Report { sequence: next.sequence + 1, ..next };

@@ -374,6 +374,11 @@ impl ByteStore {
         }
     }
 
+    /// The rows in its base, with those of an index and those that have expired but are not gone.
+    pub fn saved_rows(&self) -> Option<u64> {
+        self.base.count()
+    }
+
     pub(crate) fn load(&mut self, Saved { base, mark, progress }: Saved) {
         (self.base, self.mark, self.committed_progress) = (base, mark, progress);
         self.roll_back();

@@ -41,13 +41,13 @@ pub(super) struct Fetcher {
 }
 
 impl Fetcher {
-    pub async fn spawn(settings: ClientConfig, shares: Shares) -> Result<Self> {
+    pub async fn spawn(settings: ClientConfig, listener: Listener, shares: Shares) -> Result<Self> {
         // One assignment per feed, so no more than there are partitions.
         let (assignments, requests) = crossbeam_channel::unbounded();
         let (wake, woken) = crossbeam_channel::bounded(1);
         let (created, outcome) = oneshot::channel();
         let waker = wake.clone();
-        spawn_thread("fetch", move || match new_consumer(&settings) {
+        spawn_thread("fetch", move || match new_consumer(&settings, listener) {
             Ok(consumer) => {
                 let _ = created.send(Ok(()));
                 Worker::new(consumer, shares, waker).run(&requests, &woken);
@@ -99,6 +99,7 @@ impl Worker {
     }
 
     fn run(mut self, requests: &Receiver<Assignment>, woken: &Receiver<()>) {
+        serve_events(&self.consumer);
         let mut served_events = Instant::now();
         loop {
             let patience = self.sweep();

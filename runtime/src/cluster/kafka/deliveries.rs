@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use millbeck_core::{Error, TopicPartition};
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, DeliveryResult};
@@ -29,8 +30,12 @@ const FLUSH_PULSE: Duration = Duration::from_millis(1);
 pub(super) type Polled = Arc<BaseProducer<Deliveries>>;
 
 /// A producer whose thread ends, and drops it, once the caller has let it go.
-pub(super) fn polled_producer(settings: &ClientConfig, linger: Duration) -> Result<Polled> {
-    let producer = settings.create_with_context(Deliveries::default());
+pub(super) fn polled_producer(
+    settings: &ClientConfig,
+    listener: Listener,
+    linger: Duration,
+) -> Result<Polled> {
+    let producer = settings.create_with_context(Deliveries { listener, outcome: Mutex::default() });
     let producer: Polled =
         Arc::new(producer.map_err(|error| from_kafka("create a producer", &error))?);
     let polled = producer.clone();
@@ -53,7 +58,6 @@ pub(super) fn pulse(producer: &Polled) -> bool {
 }
 
 /// Hears every delivery report, on the polling thread.
-#[derive(Default)]
 pub(super) struct Deliveries {
     listener: Listener,
     outcome: Mutex<Outcome>,
@@ -72,6 +76,15 @@ impl Deliveries {
 }
 
 impl ClientContext for Deliveries {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn generate_oauth_token(
+        &self,
+        config: Option<&str>,
+    ) -> std::result::Result<OAuthToken, Box<dyn std::error::Error>> {
+        self.listener.generate_oauth_token(config)
+    }
+
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.listener.log(level, facility, message);
     }

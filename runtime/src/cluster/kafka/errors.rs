@@ -1,13 +1,16 @@
 //! What librdkafka says, turned into our logs and errors.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use millbeck_core::{Error, ErrorKind};
 use rdkafka::ClientContext;
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+use crate::config::{Config, Tokens};
 
 /// A client complains of a broker that is down many times a second.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -93,8 +96,11 @@ pub(super) fn from_kafka(doing: &str, error: &KafkaError) -> Error {
 }
 
 /// Logs a client's complaints, and keeps the last: a call that times out does not say why.
-#[derive(Default)]
-pub(super) struct Listener(Mutex<Complaints>);
+/// It also gives the client its tokens.
+pub(super) struct Listener {
+    complaints: Mutex<Complaints>,
+    tokens: Option<Arc<Tokens>>,
+}
 
 #[derive(Default)]
 struct Complaints {
@@ -104,8 +110,12 @@ struct Complaints {
 }
 
 impl Listener {
+    pub fn new(config: &Config) -> Self {
+        Self { complaints: Mutex::default(), tokens: config.tokens.clone() }
+    }
+
     fn complaints(&self) -> MutexGuard<'_, Complaints> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.complaints.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn take_complaint(&self) -> Option<String> {
@@ -119,6 +129,19 @@ impl Listener {
 }
 
 impl ClientContext for Listener {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn generate_oauth_token(
+        &self,
+        _: Option<&str>,
+    ) -> Result<OAuthToken, Box<dyn std::error::Error>> {
+        let tokens =
+            self.tokens.as_ref().ok_or("OAUTHBEARER needs `ConfigBuilder::oauth_tokens`")?;
+        let token = tokens.current().map_err(|cause| format!("{cause:#}"))?;
+        let lifetime_ms = token.expires.as_millis();
+        Ok(OAuthToken { token: token.value, principal_name: token.principal, lifetime_ms })
+    }
+
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.complaints().has_logged = true;
         match level {

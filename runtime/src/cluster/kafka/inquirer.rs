@@ -2,13 +2,13 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use rdkafka::ClientConfig;
 use rdkafka::consumer::Consumer;
 
+use super::errors::Listener;
 use super::{KafkaConsumer, new_consumer, serve_events, watchdog};
 use crate::blocking::Blocking;
 use crate::cluster::{Result, is_transient};
@@ -22,14 +22,14 @@ type Answered = Arc<AtomicU64>;
 /// No lock is held across a wait, so an asker that is not being polled holds up no other.
 pub(super) struct Inquirer {
     settings: ClientConfig,
-    timeout: Duration,
+    config: Arc<Config>,
     /// Made when it is first needed, and again after a failure, which can leave it stuck.
     client: Mutex<Option<Client>>,
 }
 
 impl Inquirer {
-    pub fn new(settings: ClientConfig, config: &Config) -> Self {
-        Self { settings, timeout: config.request_timeout(), client: Mutex::default() }
+    pub fn new(settings: ClientConfig, config: &Arc<Config>) -> Self {
+        Self { settings, config: config.clone(), client: Mutex::default() }
     }
 
     fn slot(&self) -> MutexGuard<'_, Option<Client>> {
@@ -38,8 +38,8 @@ impl Inquirer {
 
     fn client(&self) -> Client {
         let new = || {
-            let settings = self.settings.clone();
-            let spawned = Blocking::spawn("inquire", move || new_consumer(&settings));
+            let (settings, listener) = (self.settings.clone(), Listener::new(&self.config));
+            let spawned = Blocking::spawn("inquire", move || new_consumer(&settings, listener));
             spawned
                 .map(|client| client.map(|client| (Arc::new(client), Answered::default())))
                 .boxed()
@@ -57,13 +57,14 @@ impl Inquirer {
         let (client, answered) = shared.clone().await.inspect_err(|_| forget())?;
         let counter = answered.clone();
         let mut call = std::pin::pin!(client.call(move |consumer| {
+            serve_events(consumer);
             let answer = with_complaint(question(consumer), consumer);
             counter.fetch_add(1, Ordering::Relaxed);
             answer
         }));
         let answer = loop {
             let before = answered.load(Ordering::Relaxed);
-            match watchdog(self.timeout, &mut call).await {
+            match watchdog(self.config.request_timeout(), &mut call).await {
                 // The question is only waiting its turn.
                 Err(_) if answered.load(Ordering::Relaxed) != before => {}
                 outcome => break outcome.flatten(),

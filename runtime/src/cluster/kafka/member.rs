@@ -1,8 +1,7 @@
 //! Membership of the consumer group, on a thread that does nothing else and so is never late.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use millbeck_native::GroupMetadata;
@@ -10,7 +9,7 @@ use rdkafka::consumer::Consumer as _;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use tokio::sync::{oneshot, watch};
 
-use super::errors::{from_code, from_kafka};
+use super::errors::{Listener, from_code, from_kafka};
 use super::producer::KafkaProducer;
 use super::{KafkaConsumer, new_consumer, settings};
 use crate::blocking::{spawn_thread, thread_gone};
@@ -18,6 +17,7 @@ use crate::cluster::{Member, Producer, ProducerSpec, Result, Seat, is_transient}
 use crate::config::Config;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 const DOING: &str = "join the group";
 
 pub(super) struct GroupMember {
@@ -25,27 +25,38 @@ pub(super) struct GroupMember {
     /// The thread owns the consumer, because dropping that blocks while it leaves the group.
     consumer: Weak<KafkaConsumer>,
     seat: watch::Receiver<Seat>,
-    leaving: Arc<AtomicBool>,
+    /// Whether it is for good.
+    leaving: Arc<OnceLock<bool>>,
 }
 
 impl GroupMember {
     pub async fn spawn(config: Arc<Config>, topic: String) -> Result<Self> {
-        let settings = settings::member(&config);
+        let (settings, listener) = (settings::member(&config), Listener::new(&config));
+        let is_static = config.group_instance_id.is_some();
         let (publisher, seat) = watch::channel(Seat::default());
         let (created, outcome) = oneshot::channel();
         // Made first, so that a caller who gives up waiting still ends the thread.
         let mut member = Self { config, consumer: Weak::new(), seat, leaving: Arc::default() };
         let leaving = member.leaving.clone();
         let subscribe = move || {
-            let consumer = new_consumer(&settings)?;
+            let consumer = new_consumer(&settings, listener)?;
             consumer.subscribe(&[&topic]).map_err(|error| from_kafka(DOING, &error))?;
             Ok(Arc::new(consumer))
         };
         spawn_thread("member", move || match subscribe() {
             Ok(consumer) => {
                 let _ = created.send(Ok(Arc::downgrade(&consumer)));
-                while !leaving.load(Ordering::Relaxed) {
+                while leaving.get().is_none() {
                     poll(&consumer, &publisher);
+                }
+                // Closing does not take a static member out of its group, and unsubscribing does.
+                if is_static && leaving.get() == Some(&true) {
+                    let began = Instant::now();
+                    consumer.unsubscribe();
+                    while publisher.borrow().member_id.is_some() && began.elapsed() < LEAVE_TIMEOUT
+                    {
+                        poll(&consumer, &publisher);
+                    }
                 }
                 drop(consumer);
                 publisher.send_replace(Seat::default());
@@ -92,8 +103,8 @@ impl Member for GroupMember {
         Ok(Box::new(KafkaProducer::spawn(&self.config, spec, self.consumer.clone()).await?))
     }
 
-    async fn leave(&self) {
-        self.leaving.store(true, Ordering::Relaxed);
+    async fn leave(&self, for_good: bool) {
+        let _ = self.leaving.set(for_good);
         // The channel closes when the thread ends.
         let _ = self.seat.clone().wait_for(|_| false).await;
     }
@@ -101,6 +112,6 @@ impl Member for GroupMember {
 
 impl Drop for GroupMember {
     fn drop(&mut self) {
-        self.leaving.store(true, Ordering::Relaxed);
+        let _ = self.leaving.set(false);
     }
 }

@@ -37,17 +37,15 @@ use super::{
     TopicSpec,
 };
 use crate::blocking::Blocking;
-use crate::config::Config;
+use crate::config::{Config, OAuthToken};
 
 type KafkaConsumer = BaseConsumer<Listener>;
 
-fn new_consumer(settings: &ClientConfig) -> Result<KafkaConsumer> {
-    settings
-        .create_with_context(Listener::default())
-        .map_err(|error| from_kafka("create a consumer", &error))
+fn new_consumer(settings: &ClientConfig, listener: Listener) -> Result<KafkaConsumer> {
+    settings.create_with_context(listener).map_err(|error| from_kafka("create a consumer", &error))
 }
 
-/// Serves a consumer's logs and errors, which would otherwise pile up.
+/// Serves a consumer's logs and errors, which would otherwise pile up, and its requests for a token.
 fn serve_events(consumer: &KafkaConsumer) {
     // A log line ends a poll just as an empty queue does.
     while consumer.poll(Duration::ZERO).is_some() || consumer.context().take_has_logged() {}
@@ -100,10 +98,21 @@ impl Connection {
     ) -> Result<T> {
         let (settings, timeout) =
             (settings::admin(&self.config), Some(self.config.request_timeout()));
+        let (listener, tokens) = (Listener::new(&self.config), self.config.tokens.clone());
         let create = move || {
-            settings
-                .create_with_context(Listener::default())
-                .map_err(|error| from_kafka("create an admin client", &error))
+            const DOING: &str = "create an admin client";
+            let admin: AdminClient<Listener> = settings
+                .create_with_context(listener)
+                .map_err(|error| from_kafka(DOING, &error))?;
+            if let Some(tokens) = tokens {
+                let failed = |cause| {
+                    Error::new(ErrorKind::Unavailable, "cannot get a token").caused_by(cause)
+                };
+                let OAuthToken { value, principal, expires } = tokens.current().map_err(failed)?;
+                millbeck_native::set_token(admin.inner(), &value, &principal, expires.as_millis())
+                    .map_err(|(code, detail)| from_code(DOING, code, &detail))?;
+            }
+            Ok(admin)
         };
         let options =
             move || AdminOptions::new().request_timeout(timeout).operation_timeout(timeout);
@@ -263,7 +272,7 @@ impl Cluster for Connection {
     async fn consumer(&self, purpose: Purpose, partitions: usize) -> Result<Arc<dyn Consumer>> {
         let shares = Shares::new(&self.config, purpose, partitions);
         let settings = settings::consumer(&self.config, purpose, shares);
-        Ok(Arc::new(consumer::Fetcher::spawn(settings, shares).await?))
+        Ok(Arc::new(consumer::Fetcher::spawn(settings, Listener::new(&self.config), shares).await?))
     }
 
     async fn join(&self, topic: &str) -> Result<Arc<dyn Member>> {

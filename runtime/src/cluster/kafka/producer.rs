@@ -15,7 +15,7 @@ use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::deliveries::{Polled, TRACKED, polled_producer, pulse};
-use super::errors::{from_code, from_kafka};
+use super::errors::{Listener, from_code, from_kafka};
 use super::unsent::{QUEUED_OVERHEAD, Unsent};
 use super::{KafkaConsumer, settings, watchdog};
 use crate::blocking::Blocking;
@@ -168,7 +168,11 @@ impl Sender {
         let metadata = current().ok_or_else(|| evicted(member_id))?;
         self.begin()?;
         let sent = metadata.send_offsets(self.producer.client(), &offsets, self.timeout);
-        sent.map_err(|(code, detail)| from_code(DOING, code, &detail))?;
+        sent.map_err(|(code, detail)| match code {
+            // Its successor may be this very instance, under a new id. The seat tells of a twin.
+            Code::FencedInstanceId => evicted(member_id),
+            code => from_code(DOING, code, &detail),
+        })?;
         self.producer
             .commit_transaction(self.timeout)
             .map_err(|error| self.explain(DOING, &error))?;
@@ -227,10 +231,10 @@ impl KafkaProducer {
         let transactional = spec.transactional_id.is_some();
         let timeout = settings::producer_timeout(config, &spec);
         let abandoned = Arc::<AtomicBool>::default();
-        let (flag, linger) = (abandoned.clone(), config.linger);
+        let (flag, linger, listener) = (abandoned.clone(), config.linger, Listener::new(config));
         let allowance = settings::producer_allowance(config);
         let create = move || {
-            let producer = polled_producer(&settings, linger)?;
+            let producer = polled_producer(&settings, listener, linger)?;
             let sender = Sender {
                 producer,
                 member,

@@ -165,9 +165,10 @@ struct MemoryMember {
 }
 
 impl MemoryMember {
-    fn quit(&self) {
+    fn quit(&self, for_good: bool) {
         let (Connection { cluster, config }, seat) = (self.connection.clone(), self.seat.clone());
-        let session = config.group_instance_id.as_ref().map(|_| config.session_timeout);
+        let session =
+            config.group_instance_id.as_ref().filter(|_| !for_good).map(|_| config.session_timeout);
         let remove = move || cluster.change(|it| it.group(config.application_id()).remove(&seat));
         match session.zip(tokio::runtime::Handle::try_current().ok()) {
             Some((session, runtime)) => drop(runtime.spawn(async move {
@@ -189,13 +190,13 @@ impl Member for MemoryMember {
         Ok(Box::new(MemoryProducer::new(self.connection.clone(), self.seat(), spec)))
     }
 
-    async fn leave(&self) {
-        self.quit();
+    async fn leave(&self, for_good: bool) {
+        self.quit(for_good);
     }
 }
 
 impl Drop for MemoryMember {
     fn drop(&mut self) {
-        self.quit();
+        self.quit(false);
     }
 }

@@ -1,0 +1,85 @@
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+
+/// How an async step runs its calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Calls {
+    pub(crate) limit: usize,
+    pub(crate) in_order: bool,
+    pub(crate) keyed: bool,
+    pub(crate) timeout: Duration,
+    retries: u32,
+    attempt_timeout: Duration,
+    first_pause: Duration,
+    longest_pause: Duration,
+}
+
+impl Calls {
+    /// At most `limit` in flight in each task, and one for each key, with a timeout of 30 s.
+    pub fn up_to(limit: usize) -> Self {
+        Self {
+            limit,
+            in_order: false,
+            keyed: true,
+            timeout: Duration::from_secs(30),
+            retries: 0,
+            attempt_timeout: Duration::MAX,
+            first_pause: Duration::from_millis(100),
+            longest_pause: Duration::from_secs(5),
+        }
+    }
+
+    /// Hands results on in the order of their records, and not only key by key. That is so anyway if
+    /// a store or a repartition lies downstream, where a result that was overtaken could be late.
+    pub fn in_partition_order(self) -> Self {
+        Self { in_order: true, ..self }
+    }
+
+    /// Lets the calls of one key overlap, for records that have no keys or few. Their results come in
+    /// the order of the records, but their reads and writes of stores can race.
+    pub fn overlapping(self) -> Self {
+        Self { keyed: false, in_order: true, ..self }
+    }
+
+    /// How long a call may take, with all its retries, before it is dropped as failed.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How often what fails is tried again: a closure of the DSL, or what an `AsyncProcessor` gives
+    /// to [`retry`](crate::AsyncContext::retry). The default is never.
+    pub fn retries(self, retries: u32) -> Self {
+        Self { retries, ..self }
+    }
+
+    /// How long each of those attempts may take.
+    pub fn attempt_timeout(self, attempt_timeout: Duration) -> Self {
+        Self { attempt_timeout, ..self }
+    }
+
+    /// The pause before the first retry, and the longest that it doubles to. The default is 100 ms to 5 s.
+    pub fn backoff(self, first_pause: Duration, longest_pause: Duration) -> Self {
+        Self { first_pause, longest_pause, ..self }
+    }
+
+    pub(crate) async fn retry<T, F: Future<Output = Result<T>>>(
+        self,
+        mut attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        let (mut retried, mut pause, limit) = (0, self.first_pause, self.attempt_timeout);
+        loop {
+            let timed_out = |_| Err(anyhow!("an attempt did not end within {limit:?}"));
+            match tokio::time::timeout(limit, attempt()).await.unwrap_or_else(timed_out) {
+                Err(error) if retried < self.retries => tracing::debug!("will retry: {error:#}"),
+                Err(error) if retried > 0 => {
+                    return Err(error.context(format!("after {retried} retries")));
+                }
+                outcome => return outcome,
+            }
+            tokio::time::sleep(pause.min(self.longest_pause)).await;
+            (retried, pause) = (retried + 1, pause.saturating_mul(2));
+        }
+    }
+}

@@ -1,0 +1,128 @@
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, PoisonError, TryLockError};
+
+use anyhow::{Result, bail, ensure};
+use millbeck_core::{AnyRecord, TaskId, Timestamp, TopicPartition};
+use millbeck_stores::{Now, Stamp, TaskState};
+
+use super::{AsyncProcessor, Calls};
+use crate::Origin;
+use crate::store::{Access, StoreKind, Tools};
+use crate::task::flow::{Flow, Halted};
+use crate::topology::{Branch, MAIN_PORT, SubTopology};
+
+/// What a task lends its calls.
+pub(crate) struct Loan {
+    /// The task's stores, which are here only while it polls its calls.
+    pub state: Option<TaskState>,
+    pub tools: Tools,
+    pub now: Timestamp,
+}
+
+type Forward = Box<dyn FnOnce(&mut Flow<'_>) -> Result<(), Halted> + Send>;
+
+/// One call's way to its processor's children and stores.
+pub struct AsyncContext<P> {
+    loan: Arc<Mutex<Loan>>,
+    graph: Arc<SubTopology>,
+    node: usize,
+    task: TaskId,
+    calls: Calls,
+    stamp: Stamp,
+    origin: Option<(TopicPartition, i64)>,
+    stream_time: Option<Timestamp>,
+    forwarded: Mutex<Vec<Forward>>,
+    processor: PhantomData<fn(P)>,
+}
+
+impl<P: AsyncProcessor> AsyncContext<P> {
+    pub(super) fn new(flow: &Flow<'_>, record: &P::In, calls: Calls) -> Self {
+        let env = &*flow.env;
+        Self {
+            loan: env.pipeline.loan.clone(),
+            graph: env.pipeline.graph.clone(),
+            node: flow.node,
+            task: env.task,
+            calls,
+            stamp: Stamp { headers: record.headers().clone(), ..flow.stamp(record.timestamp()) },
+            origin: env.origin.map(|(input, offset)| (env.partitions[input].clone(), offset)),
+            stream_time: env.stream_time,
+            forwarded: Mutex::default(),
+            processor: PhantomData,
+        }
+    }
+
+    pub(super) fn into_forwarded(self) -> Vec<Forward> {
+        self.forwarded.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn hold<T: Send + 'static>(&self, port: usize, record: T) {
+        let mut forwarded = self.forwarded.lock().unwrap_or_else(PoisonError::into_inner);
+        forwarded.push(Box::new(move |flow| flow.forward(port, record)));
+    }
+
+    /// Has a record passed to every child of the processor's node, once the call has ended.
+    pub fn forward(&self, record: P::Out) -> Result<()> {
+        self.hold(MAIN_PORT, record);
+        Ok(())
+    }
+
+    /// The same for one chosen child: the one that hangs from `branch`.
+    pub fn forward_to<T: Send + 'static>(&self, branch: Branch<T>, record: T) -> Result<()> {
+        ensure!(
+            branch.node == self.graph.nodes[self.node].id,
+            "this branch belongs to another processor"
+        );
+        self.hold(branch.port, record);
+        Ok(())
+    }
+
+    /// Opens an attached store for the length of `work`, in which nothing else touches it.
+    ///
+    /// Across an await, other calls can change any key but that of this call's own record.
+    pub fn store<S: StoreKind, T>(
+        &self,
+        store: S,
+        work: impl FnOnce(&mut S::View<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let mut loan = match self.loan.try_lock() {
+            Ok(loan) => loan,
+            Err(TryLockError::Poisoned(loan)) => loan.into_inner(),
+            Err(TryLockError::WouldBlock) => bail!("a call can have only one store open at a time"),
+        };
+        let Loan { state: Some(state), tools, now } = &mut *loan else {
+            bail!("the call has been dropped, so its stores are closed");
+        };
+        let now = Now { stream: self.stream_time, wall: *now };
+        let place = self.graph.nodes[self.node].store_place(store.id());
+        let access = place.map(|place| {
+            Access::new(self.graph.store(place), place, state, tools, now, &self.stamp)
+        });
+        work(&mut S::view(access))
+    }
+
+    /// Runs `attempt` until it succeeds, with the node's [`retries`](Calls::retries) and backoff. A
+    /// whole call is never retried, because its writes would be made twice.
+    pub async fn retry<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        self.calls.retry(attempt).await
+    }
+
+    /// The input record that led to this call. `None` if a punctuator did.
+    pub fn origin(&self) -> Option<Origin<'_>> {
+        let (from, offset) = self.origin.as_ref()?;
+        Some(Origin { topic: &from.topic, partition: from.partition, offset: *offset })
+    }
+
+    /// The task that the call runs in.
+    pub fn task(&self) -> TaskId {
+        self.task
+    }
+
+    /// The task's stream time when the record came. Later records do not move it.
+    pub fn stream_time(&self) -> Option<Timestamp> {
+        self.stream_time
+    }
+}

@@ -1,0 +1,141 @@
+//! Processors that `.await`. One is an ordinary node, whose `process` puts a call in its task's
+//! pipeline.
+
+mod calls;
+mod context;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Deref;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, anyhow};
+use futures::FutureExt;
+use millbeck_core::{AnyRecord, ErrorKind, Record, catch_panic};
+use tracing::Instrument;
+
+pub use self::calls::Calls;
+pub use self::context::AsyncContext;
+pub(crate) use self::context::Loan;
+use crate::task::flow::{Flow, Step};
+use crate::task::pipeline::Delivery;
+use crate::{Context, Processor};
+
+/// A step of a topology that can `.await`. Each task has an instance of its own, with many calls in
+/// flight at once, and by default only one for each key.
+///
+/// A call's writes and output commit with its record's offset, or not at all. What it does outside,
+/// such as an HTTP request, is done again after a rollback or a crash.
+///
+/// An error, a panic or a timeout goes to the [`ErrorPolicy`](crate::ErrorPolicy). Calls run inside
+/// their task, between its records, so the code between two awaits should not block.
+pub trait AsyncProcessor: Sized + Send + Sync + 'static {
+    /// What it receives: a `Record<K, V>` whose key is `Hash`.
+    type In: Keyed;
+    /// What it forwards: a `Record<K, V>`, or `()` if it forwards nothing.
+    type Out: Send + 'static;
+
+    /// As [`Processor::init`]. A punctuator that it schedules can [`start`](Async::start) calls.
+    fn init(&mut self, _ctx: &mut Context<'_, Async<Self>>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Handles one record. Write it as an `async fn`.
+    fn process(
+        &self,
+        ctx: &AsyncContext<Self>,
+        record: Self::In,
+    ) -> impl Future<Output = Result<()>> + Send;
+
+    /// As [`Processor::close`]. Calls that were in flight have been dropped.
+    fn close(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A [`Record`] whose key is `Hash`. Nothing else implements this.
+#[diagnostic::on_unimplemented(
+    message = "an async processor's input must be a `Record<K, V>` with `K: Hash`, not `{Self}`"
+)]
+pub trait Keyed: AnyRecord {
+    #[doc(hidden)]
+    fn key_hash(&self) -> u64;
+}
+
+impl<K: Hash + Send + 'static, V: Send + 'static> Keyed for Record<K, V> {
+    fn key_hash(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.key.hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+/// An [`AsyncProcessor`] as its punctuators and `on_change` callbacks are given it.
+pub struct Async<P>(Arc<P>);
+
+impl<P: AsyncProcessor> Async<P> {
+    pub(crate) fn new(processor: P) -> Self {
+        Self(Arc::new(processor))
+    }
+
+    fn exclusive(&mut self) -> Result<&mut P> {
+        Arc::get_mut(&mut self.0).context("a call is in flight")
+    }
+
+    /// Starts a call of `process`, as if `record` had come from upstream. A punctuator that starts
+    /// very many should use [`call_again`](Context::call_again), which waits until there is room.
+    pub fn start(&self, ctx: &mut Context<'_, Self>, record: P::In) -> Result<()> {
+        let flow = ctx.flow();
+        let calls = flow.plan().calls.context("only an async processor's node can start a call")?;
+        // Two keys with one hash only wait for each other.
+        let key = calls.keyed.then(|| record.key_hash());
+        let (processor, ctx) = (self.0.clone(), AsyncContext::<P>::new(flow, &record, calls));
+        let call = async move {
+            let limited = async {
+                tokio::time::timeout(calls.timeout, processor.process(&ctx, record)).await
+            };
+            let outcome = match AssertUnwindSafe(limited).catch_unwind().await {
+                Ok(Ok(outcome)) => outcome,
+                Ok(Err(_)) => {
+                    Err(anyhow!("it did not end within its timeout of {:?}", calls.timeout))
+                }
+                Err(panic) => catch_panic(|| std::panic::resume_unwind(panic)),
+            };
+            let forwarded = ctx.into_forwarded();
+            Box::new(move |_: &mut dyn Step, flow: &mut Flow<'_>| {
+                // Children catch their own panics; this one is for a record's `Clone`.
+                let sent =
+                    catch_panic(|| forwarded.into_iter().try_for_each(|it| it(flow)).or(Ok(())));
+                flow.settle(sent.and(outcome), ErrorKind::Processing, "a call failed")
+            }) as Delivery
+        };
+        let span = flow.env.provenance.span.clone().unwrap_or_else(tracing::Span::none);
+        flow.start_call(key, Box::pin(call.instrument(span)));
+        Ok(())
+    }
+}
+
+impl<P> Deref for Async<P> {
+    type Target = P;
+
+    fn deref(&self) -> &P {
+        &self.0
+    }
+}
+
+impl<P: AsyncProcessor> Processor for Async<P> {
+    type In = P::In;
+    type Out = P::Out;
+
+    fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
+        self.exclusive()?.init(ctx)
+    }
+
+    fn process(&mut self, ctx: &mut Context<'_, Self>, record: P::In) -> Result<()> {
+        self.start(ctx, record)
+    }
+
+    fn close(&mut self) -> Result<()> {
+        self.exclusive()?.close()
+    }
+}

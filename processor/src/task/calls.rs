@@ -1,0 +1,107 @@
+//! A task's side of its pipeline: it polls the calls, and delivers what they held up.
+
+use std::mem;
+use std::sync::PoisonError;
+use std::task::{Context, Poll};
+
+use super::flow::{Flow, Halted};
+use super::pipeline::{Entry, Job};
+use super::{Failure, Task};
+use crate::punctuation::Call;
+
+impl Task {
+    /// Whether it has an async node.
+    pub fn makes_calls(&self) -> bool {
+        self.graph.stages > 0
+    }
+
+    /// Whether any call is in flight, or any result has yet to be handed on.
+    #[inline]
+    pub fn has_calls(&self) -> bool {
+        !self.env.pipeline.is_empty()
+    }
+
+    /// Whether its calls leave room for more input.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.env.pipeline.has_room()
+    }
+
+    /// The size of the input records that its calls hold up.
+    #[inline]
+    pub fn held_bytes(&self) -> usize {
+        self.env.pipeline.bytes()
+    }
+
+    /// Lets the calls run, with the task's stores. Ready when there is something to [`release`](Self::release).
+    pub fn poll_calls(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if !self.has_calls() {
+            return Poll::Pending;
+        }
+        let (env, loan) =
+            (&mut self.env, || self.loan.lock().unwrap_or_else(PoisonError::into_inner));
+        {
+            let mut loan = loan();
+            (loan.state, loan.now) = (Some(mem::take(&mut env.state)), env.now);
+        }
+        env.pipeline.poll(cx);
+        let mut loan = loan();
+        env.state = loan.state.take().unwrap_or_default();
+        if let Some(fault) = loan.tools.fault.take() {
+            env.failure.get_or_insert(Failure::of_store(fault.in_task(env.task)));
+        }
+        if env.failure.is_some() || env.pipeline.has_due() {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    }
+
+    /// Hands on one thing that calls have held up, and takes no input. Tells whether there was any.
+    pub fn release(&mut self) -> Result<bool, Failure> {
+        self.run(Self::release_one)
+    }
+
+    pub(super) fn release_one(&mut self) -> Result<bool, Halted> {
+        if !self.env.pipeline.has_due() {
+            return Ok(false);
+        }
+        // For a node behind the calls, what is released is the next record.
+        let nodes = &self.graph.nodes;
+        if let Some(call) = self.env.timetable.take_repeat_if(|call| nodes[call.node].stage > 0) {
+            return self.repeat(call).map(|()| true);
+        }
+        let Some((node, stage, scene, delivery)) = self.env.pipeline.take_due() else {
+            return Ok(true);
+        };
+        let latest = mem::replace(&mut self.env.stream_time, scene.stream_time);
+        (self.env.origin, self.env.provenance, self.env.stage) =
+            (scene.origin, scene.provenance, stage);
+        let _span = self.env.provenance.span.clone().map(tracing::Span::entered);
+        let (step, mut flow) = Flow::enter(&self.graph, node, &mut self.steps, &mut self.env);
+        let delivered = delivery(step, &mut flow).and_then(|()| self.deliver_changes(false));
+        self.env.stream_time = latest;
+        delivered.map(|()| true)
+    }
+
+    /// Has a stream-time tick wait for the calls before it, and tells whether there are any.
+    pub(super) fn hold_tick(&mut self, call: Call) -> bool {
+        let stage = self.graph.nodes[call.node].exit_stage();
+        let Some(queue) = self.env.pipeline.obstacle(0, stage) else { return false };
+        self.env.forget_record();
+        let job = Job::Tick(Box::new(move |step, flow| step.punctuate(flow, call)));
+        self.env
+            .pipeline
+            .push(queue, Entry { node: call.node, stage, scene: self.env.scene(), job });
+        true
+    }
+
+    /// Runs `work` at the stream time of the oldest call in flight.
+    pub(super) fn held_back<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let latest = self.env.stream_time;
+        self.env.stream_time = self.env.pipeline.oldest_time().unwrap_or(latest);
+        let done = work(self);
+        self.env.stream_time = latest;
+        done
+    }
+}

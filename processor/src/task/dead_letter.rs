@@ -1,0 +1,66 @@
+//! An input record that has failed, on its way to the dead-letter topic with Kafka Streams' headers.
+
+use anyhow::{Context as _, Result};
+use millbeck_core::partitioner::hash_key;
+use millbeck_core::{Error, Headers, RawRecord, Timestamp};
+
+use super::flow::Env;
+use super::output::{Route, check_size};
+
+/// An error can quote its record, which must still fit beside it.
+const LONGEST_TEXT: usize = 2000;
+
+/// An input record as it was read.
+pub(crate) struct Original {
+    origin: (usize, i64),
+    key: Option<Vec<u8>>,
+    value: Option<Vec<u8>>,
+    timestamp: Timestamp,
+    headers: Headers,
+}
+
+impl Original {
+    pub fn new(origin: (usize, i64), raw: &RawRecord<'_>) -> Self {
+        let (key, value) = (raw.key.map(<[u8]>::to_vec), raw.value.map(<[u8]>::to_vec));
+        Self { origin, key, value, timestamp: raw.timestamp, headers: raw.headers.clone() }
+    }
+}
+
+fn shortened(text: String) -> String {
+    text.chars().take(LONGEST_TEXT).collect()
+}
+
+/// What a punctuator or a record cache set off has no original, and goes with a null key and value.
+pub(crate) fn send(env: &mut Env, error: &Error) -> Result<()> {
+    let topic = env.settings.dead_letter_topic.as_ref();
+    let topic = topic.context("errors.dead.letter.queue.topic.name is not set")?;
+    let mut letter = RawRecord { timestamp: env.now, ..RawRecord::default() };
+    if let Some(original) =
+        env.provenance.original.as_ref().filter(|it| Some(it.origin) == env.origin)
+    {
+        (letter.key, letter.value) = (original.key.as_deref(), original.value.as_deref());
+        letter.headers = original.headers.clone();
+        if original.timestamp >= Timestamp::EPOCH {
+            letter.timestamp = original.timestamp;
+        }
+    }
+    let facts = [
+        ("exception", Some(format!("millbeck::ErrorKind::{:?}", error.kind()))),
+        ("message", error.cause().map(|cause| shortened(format!("{cause:#}")))),
+        ("stacktrace", Some(shortened(error.to_string()))),
+        ("topic", error.topic().map(str::to_owned)),
+        ("partition", Some(error.partition().map_or(-1, i64::from).to_string())),
+        ("offset", Some(error.offset().unwrap_or(-1).to_string())),
+    ];
+    for (name, value) in facts.map(|(name, value)| (format!("__streams.errors.{name}"), value)) {
+        match value {
+            Some(value) => letter.headers.push(name, value),
+            None => letter.headers.push_null(name),
+        }
+    }
+    letter.escape_timestamp(false);
+    check_size(letter.wire_size(), topic, env.settings.max_record_bytes)?;
+    let route = Route::Hash(letter.key.map(hash_key));
+    env.output.push(topic, letter, route);
+    Ok(())
+}

@@ -1,0 +1,260 @@
+//! A task's calls in flight, and what waits its turn behind them.
+//!
+//! Each stage after the first has a queue, in the order of arrival. A call holds its place in the
+//! queue of the stage after its node's. The task commits only when every queue is empty.
+
+use std::collections::hash_map::Entry as Slot;
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use millbeck_core::Timestamp;
+
+use super::flow::{Flow, Halted, Provenance, Step};
+use crate::asynchronous::Loan;
+use crate::topology::SubTopology;
+
+/// A commit waits for the calls of one key one after another, so no more may line up.
+const LONGEST_LINE: usize = 8;
+/// For each call that may be in flight, this much may wait behind a slow one, and at least `LEAST_HELD`.
+const HELD_PER_CALL: usize = 16;
+const LEAST_HELD: usize = 1024;
+
+/// What is done at a node when an entry's turn comes.
+pub(crate) type Delivery =
+    Box<dyn FnOnce(&mut dyn Step, &mut Flow<'_>) -> Result<(), Halted> + Send>;
+
+/// The task as it was when an entry was made.
+pub(crate) struct Scene {
+    pub origin: Option<(usize, i64)>,
+    pub stream_time: Option<Timestamp>,
+    pub provenance: Provenance,
+}
+
+pub(crate) enum Job {
+    Call {
+        key: Option<u64>,
+        future: Option<BoxFuture<'static, Delivery>>,
+        result: Option<Delivery>,
+    },
+    Record(Delivery),
+    Tick(Delivery),
+}
+
+pub(crate) struct Entry {
+    pub node: usize,
+    /// The stage whose queue is its last.
+    pub stage: usize,
+    pub scene: Scene,
+    pub job: Job,
+}
+
+impl Entry {
+    fn is_ready(&self) -> bool {
+        !matches!(self.job, Job::Call { result: None, .. })
+    }
+}
+
+/// An entry's stage, and its number.
+type Ticket = (usize, u64);
+
+/// One async node's calls.
+#[derive(Default)]
+struct Gate {
+    limit: usize,
+    running: usize,
+    /// Those that wait only for the limit.
+    ready: BTreeSet<Ticket>,
+    /// For each key that has a call, those that wait for it.
+    lines: HashMap<u64, VecDeque<Ticket>>,
+    lined_up: usize,
+    long_lines: usize,
+}
+
+impl Gate {
+    fn admit(&mut self, key: Option<u64>, ticket: Ticket) {
+        match key.map(|key| self.lines.entry(key)) {
+            Some(Slot::Occupied(mut line)) => {
+                line.get_mut().push_back(ticket);
+                self.lined_up += 1;
+                self.long_lines += usize::from(line.get().len() == LONGEST_LINE);
+                return;
+            }
+            Some(Slot::Vacant(line)) => drop(line.insert(VecDeque::new())),
+            None => {}
+        }
+        self.ready.insert(ticket);
+    }
+
+    fn pass_key_on(&mut self, key: Option<u64>) {
+        let Some(Slot::Occupied(mut line)) = key.map(|key| self.lines.entry(key)) else { return };
+        self.long_lines -= usize::from(line.get().len() == LONGEST_LINE);
+        match line.get_mut().pop_front() {
+            Some(next) => {
+                self.lined_up -= 1;
+                self.ready.insert(next);
+            }
+            None => drop(line.remove()),
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.running + self.ready.len() < self.limit
+            && self.lined_up < self.limit
+            && self.long_lines == 0
+    }
+}
+
+pub(crate) struct Pipeline {
+    pub graph: Arc<SubTopology>,
+    pub loan: Arc<Mutex<Loan>>,
+    /// By stage. The first stays empty.
+    queues: Vec<BTreeMap<u64, Entry>>,
+    gates: BTreeMap<usize, Gate>,
+    running: FuturesUnordered<BoxFuture<'static, (Ticket, Delivery)>>,
+    /// Calls that have ended, and need not wait their turn.
+    unordered: VecDeque<Ticket>,
+    issued: u64,
+    capacity: usize,
+    held: usize,
+    held_bytes: usize,
+    /// Waiting records that may write a store which an earlier stage reads. No input may pass them.
+    fences: usize,
+}
+
+impl Pipeline {
+    pub fn new(graph: Arc<SubTopology>, loan: Loan) -> Self {
+        let limits =
+            graph.nodes.iter().enumerate().filter_map(|(at, it)| Some((at, it.calls?.limit)));
+        let capacity = limits.clone().fold(0, |sum: usize, (_, limit)| sum.saturating_add(limit));
+        Self {
+            loan: Arc::new(Mutex::new(loan)),
+            queues: (0..=graph.stages).map(|_| BTreeMap::new()).collect(),
+            gates: limits.map(|(node, limit)| (node, Gate { limit, ..Gate::default() })).collect(),
+            running: FuturesUnordered::new(),
+            unordered: VecDeque::new(),
+            issued: 0,
+            capacity: capacity.saturating_mul(HELD_PER_CALL).max(LEAST_HELD),
+            held: 0,
+            held_bytes: 0,
+            fences: 0,
+            graph,
+        }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.held == 0
+    }
+
+    /// The size of the input records behind what it holds.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.is_empty()
+            || (self.held < self.capacity
+                && self.fences == 0
+                && self.gates.values().all(Gate::has_room))
+    }
+
+    /// The stream time of the oldest entry, unless there is none.
+    pub fn oldest_time(&self) -> Option<Option<Timestamp>> {
+        self.queues.iter().filter_map(|it| Some(it.first_key_value()?.1.scene.stream_time)).min()
+    }
+
+    /// The first queue on the way from one stage to another that has anything in it.
+    pub fn obstacle(&self, from: usize, to: usize) -> Option<usize> {
+        (from + 1..=to).find(|&stage| !self.queues[stage].is_empty())
+    }
+
+    fn is_fence(&self, entry: &Entry) -> bool {
+        self.graph.shares_across_stages && matches!(entry.job, Job::Record(_))
+    }
+
+    pub fn push(&mut self, stage: usize, entry: Entry) {
+        self.issued += 1;
+        self.held += 1;
+        self.held_bytes += entry.scene.provenance.bytes;
+        self.fences += usize::from(self.is_fence(&entry));
+        if let (Job::Call { key, .. }, Some(gate)) = (&entry.job, self.gates.get_mut(&entry.node)) {
+            gate.admit(*key, (stage, self.issued));
+        }
+        self.queues[stage].insert(self.issued, entry);
+    }
+
+    /// Starts and polls calls, until all that may run are waiting.
+    pub fn poll(&mut self, cx: &mut Context<'_>) {
+        loop {
+            for gate in self.gates.values_mut() {
+                while gate.running < gate.limit
+                    && let Some(ticket @ (stage, number)) = gate.ready.pop_first()
+                    && let Some(Entry { job: Job::Call { future, .. }, .. }) =
+                        self.queues[stage].get_mut(&number)
+                    && let Some(future) = future.take()
+                {
+                    gate.running += 1;
+                    self.running.push(Box::pin(future.map(move |result| (ticket, result))));
+                }
+            }
+            let Poll::Ready(Some((ticket, delivery))) = self.running.poll_next_unpin(cx) else {
+                return;
+            };
+            if let Some(Entry { node, job: Job::Call { key, result, .. }, .. }) =
+                self.queues[ticket.0].get_mut(&ticket.1)
+                && let Some(gate) = self.gates.get_mut(node)
+            {
+                *result = Some(delivery);
+                gate.running -= 1;
+                // Otherwise the key's next call must first see what this one's result writes.
+                if !self.graph.shares_across_stages {
+                    gate.pass_key_on(key.take());
+                }
+                if self.graph.nodes[*node].calls.is_some_and(|calls| !calls.in_order) {
+                    self.unordered.push_back(ticket);
+                }
+            }
+        }
+    }
+
+    fn due(&self) -> Option<Ticket> {
+        let heads = self.queues.iter().enumerate().rev().filter_map(|(stage, queue)| {
+            queue.first_key_value().filter(|(_, entry)| entry.is_ready()).map(|it| (stage, *it.0))
+        });
+        self.unordered.front().copied().into_iter().chain(heads).next()
+    }
+
+    pub fn has_due(&self) -> bool {
+        self.due().is_some()
+    }
+
+    /// An entry whose turn has come, and that has no further queue to wait in.
+    pub fn take_due(&mut self) -> Option<(usize, usize, Scene, Delivery)> {
+        loop {
+            let (stage, number) = self.due()?;
+            self.unordered.pop_front();
+            let entry = self.queues[stage].remove(&number)?;
+            self.held -= 1;
+            self.held_bytes -= entry.scene.provenance.bytes;
+            self.fences -= usize::from(self.is_fence(&entry));
+            if let Some(next) = self.obstacle(stage, entry.stage) {
+                self.push(next, entry);
+                continue;
+            }
+            let delivery = match entry.job {
+                Job::Call { key, result, .. } => {
+                    self.gates.get_mut(&entry.node)?.pass_key_on(key);
+                    result?
+                }
+                Job::Record(delivery) | Job::Tick(delivery) => delivery,
+            };
+            return Some((entry.node, entry.stage, entry.scene, delivery));
+        }
+    }
+}

@@ -1,0 +1,148 @@
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use metrics::{Label, counter, gauge, histogram};
+use millbeck_core::{DropReason, TaskId};
+use tokio::time::{sleep, timeout};
+
+use crate::checkpoint;
+use crate::copies;
+use crate::instance::{Instance, Stats};
+use crate::registry::Sight;
+use crate::round::Role;
+
+const COUNTER_INTERVAL: Duration = Duration::from_millis(500);
+/// Gauges ask the broker and the disk.
+const GAUGE_INTERVAL: Duration = Duration::from_secs(3);
+
+fn labels(instance: &Instance, more: &[(&'static str, &dyn ToString)]) -> Vec<Label> {
+    let own = more.iter().map(|(name, value)| Label::new(*name, value.to_string()));
+    [Label::new("application", instance.config.application_id().to_owned())]
+        .into_iter()
+        .chain(own)
+        .collect()
+}
+
+pub fn note_commit(instance: &Instance, took: Duration) {
+    histogram!("millbeck_commit_seconds", labels(instance, &[])).record(took);
+}
+
+/// From a record's timestamp to its commit.
+pub fn note_latency(instance: &Instance, latency: Duration) {
+    histogram!("millbeck_latency_seconds", labels(instance, &[])).record(latency);
+}
+
+/// What has been published. Dropping it publishes the last counts, and zeroes the gauges.
+struct Published<'a> {
+    instance: &'a Instance,
+    stats: Stats,
+    gauges: Gauges,
+}
+
+type Gauges = HashMap<(&'static str, Vec<Label>), u64>;
+
+impl Published<'_> {
+    fn count(&mut self) {
+        let (before, instance) = (self.stats, self.instance);
+        self.stats = instance.count(|stats| *stats);
+        let add = |name: &'static str, more: &[_], of: &dyn Fn(&Stats) -> u64| {
+            counter!(name, labels(instance, more)).increment(of(&self.stats) - of(&before));
+        };
+        add("millbeck_records_processed_total", &[], &|it| it.processed);
+        add("millbeck_records_skipped_total", &[], &|it| it.skipped);
+        add("millbeck_dead_letters_total", &[], &|it| it.dead_letters);
+        add("millbeck_records_restored_total", &[], &|it| it.restored);
+        add("millbeck_records_replicated_total", &[], &|it| it.replicated);
+        add("millbeck_commits_total", &[], &|it| it.commits);
+        add("millbeck_rollbacks_total", &[], &|it| it.rollbacks);
+        add("millbeck_checkpoints_total", &[], &|it| it.checkpoints);
+        for (reason, name) in &DropReason::ALL {
+            add("millbeck_records_dropped_total", &[("reason", name as &dyn ToString)], &|it| {
+                it.dropped.of(*reason)
+            });
+        }
+    }
+
+    /// The facade cannot remove a gauge, so that of a task which has left is set to 0.
+    fn set(&mut self, gauges: Gauges) {
+        let gone = self
+            .gauges
+            .drain()
+            .filter(|(key, _)| !gauges.contains_key(key))
+            .map(|(key, _)| (key, 0));
+        for ((name, labels), value) in gone.chain(gauges.clone()) {
+            gauge!(name, labels).set(value as f64);
+        }
+        self.gauges = gauges;
+    }
+}
+
+impl Drop for Published<'_> {
+    fn drop(&mut self) {
+        self.count();
+        self.set(Gauges::new());
+    }
+}
+
+pub async fn sample(instance: &Instance) -> Infallible {
+    let mut published = Published { instance, stats: Stats::default(), gauges: Gauges::new() };
+    loop {
+        let mut measuring = std::pin::pin!(async {
+            sleep(GAUGE_INTERVAL).await;
+            measure(instance).await
+        });
+        let gauges = loop {
+            published.count();
+            if let Ok(gauges) = timeout(COUNTER_INTERVAL, &mut measuring).await {
+                break gauges;
+            }
+        };
+        published.set(gauges);
+    }
+}
+
+async fn measure(instance: &Instance) -> Gauges {
+    let mut gauges = Gauges::new();
+    let of_task = |task: TaskId| labels(instance, &[("task", &task)]);
+    for (role, name) in [(Role::Active, "active"), (Role::Standby, "standby")] {
+        let tasks = instance.registry.live(role);
+        gauges.insert(("millbeck_tasks", labels(instance, &[("role", &name)])), tasks.len() as u64);
+        for task in tasks {
+            let look = |sight: Sight<'_>| {
+                let stores = sight.state.stores.iter();
+                let stores = stores.map(|it| {
+                    (it.spec().name.clone(), it.backlog().total().bytes, it.saved_rows())
+                });
+                (Vec::from_iter(stores), sight.inputs.to_vec())
+            };
+            let (stores, inputs) =
+                instance.registry.visit(task, role, look).await.unwrap_or_default();
+            for (store, bytes, rows) in stores {
+                let labels = labels(instance, &[("task", &task), ("store", &store)]);
+                gauges.insert(("millbeck_store_memory_bytes", labels.clone()), bytes as u64);
+                gauges.extend(rows.map(|rows| (("millbeck_store_rows", labels), rows)));
+            }
+            for (input, committed) in inputs {
+                let Ok(extent) = instance.cluster.extent(&input).await else { break };
+                let labels =
+                    labels(instance, &[("topic", &input.topic), ("partition", &input.partition)]);
+                gauges.insert(
+                    ("millbeck_input_lag", labels),
+                    (extent.end - committed).max(0).unsigned_abs(),
+                );
+            }
+        }
+    }
+    for (task, lag) in copies::lags(instance).0 {
+        gauges.insert(("millbeck_restore_lag", of_task(task)), lag);
+    }
+    for (task, bytes) in checkpoint::file_sizes(instance).await.unwrap_or_default() {
+        gauges.insert(("millbeck_store_disk_bytes", of_task(task)), bytes);
+    }
+    gauges.insert(
+        ("millbeck_memory_budget_bytes", labels(instance, &[])),
+        instance.config.budget.0 as u64,
+    );
+    gauges
+}

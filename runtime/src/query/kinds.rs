@@ -1,0 +1,279 @@
+//! The typed reads of each kind of store. They are those that a processor has.
+
+use std::ops::{Bound, RangeBounds};
+
+use anyhow::Context as _;
+use millbeck_core::serdes::Pending;
+use millbeck_core::{Codec, Error, ErrorKind, TaskId, Timestamp, catch_panic};
+use millbeck_processor::store::{
+    KeyValue, ReadOnly, RowKind, Sessions, StoreKind, Version, Versions, Windowed, Windows,
+    inclusive,
+};
+use millbeck_stores::{KeyRange, Shape};
+use tokio::time::{Instant, sleep};
+
+use super::plan::Place;
+use super::request::{Bytes, Keys, Read};
+use super::{Answer, Query, RETRY_INTERVAL, refused};
+use crate::cluster::Result;
+
+/// A kind of store that can be queried: each of Millbeck's own.
+pub trait Queryable: StoreKind {
+    /// The kind whose reads it has.
+    type Kind;
+}
+
+impl<S: Queryable> Queryable for ReadOnly<S> {
+    type Kind = S::Kind;
+}
+
+macro_rules! kinds {
+    ($($kind:ident),*) => {$(
+        impl<K: Send + 'static, V: Send + 'static> Queryable for $kind<K, V> {
+            type Kind = Self;
+        }
+
+        impl<K: Send + 'static, V: Send + 'static> Query<$kind<K, V>> {
+            fn typed(&self) -> Result<Typed<'_, $kind<K, V>, K, V>> {
+                let codec = self.store.codec().ok_or_else(|| refused("the store has other types"))?;
+                Ok(Typed { query: self, codec })
+            }
+
+            /// The task to which Java's partitioner sends a key, unless the store is global.
+            /// [`Metadata::active`](crate::Metadata::active) gives its instance.
+            pub fn task_for(&self, key: &K) -> Result<Option<TaskId>> {
+                let (place, key) = (Place::of(&self.instance, &self.store)?, self.typed()?.key(key)?);
+                Ok(place.task(place.partition_of(&self.instance, self.typed()?.codec.key.partition_key(&key.0))))
+            }
+        }
+    )*};
+}
+
+kinds!(KeyValue, Windows, Sessions, Versions);
+
+struct Typed<'a, S, K, V> {
+    query: &'a Query<S>,
+    codec: &'a Codec<K, V>,
+}
+
+impl<S, K: Send + 'static, V: Send + 'static> Typed<'_, S, K, V> {
+    fn key(&self, key: &K) -> Result<Bytes> {
+        let encode = || {
+            let key = self.codec.encode_key(key, &mut Vec::new())?.map(<[u8]>::to_vec);
+            key.context("a store's key cannot be null")
+        };
+        let bad = |cause| {
+            refused(format!("cannot encode a key of the store {:?}", self.query.store.name))
+                .caused_by(cause)
+        };
+        catch_panic(encode).map(Bytes).map_err(bad)
+    }
+
+    fn keys(&self, range: impl RangeBounds<K>) -> Result<Keys> {
+        let encode = |bound: Bound<&K>| -> Result<Bound<Vec<u8>>> {
+            Ok(match bound {
+                Bound::Included(key) => Bound::Included(self.key(key)?.0),
+                Bound::Excluded(key) => Bound::Excluded(self.key(key)?.0),
+                Bound::Unbounded => Bound::Unbounded,
+            })
+        };
+        let (start, end) = (encode(range.start_bound())?, encode(range.end_bound())?);
+        Ok(KeyRange::between(start.as_ref().map(Vec::as_slice), end.as_ref().map(Vec::as_slice))
+            .into())
+    }
+
+    /// Each row's value, with what `head` makes of its key.
+    async fn read<T>(
+        &self,
+        read: Read,
+        head: impl Fn(&[u8]) -> anyhow::Result<T>,
+    ) -> Result<Answer<Vec<(T, V)>>> {
+        let deadline = Instant::now() + self.query.settings.timeout;
+        let key = match &read {
+            Read::Key { key }
+            | Read::Slot { key, .. }
+            | Read::SlotsOfKey { key, .. }
+            | Read::Version { key, .. } => Some(self.codec.key.partition_key(&key.0).to_vec()),
+            Read::Keys { .. } | Read::Slots { .. } => None,
+        };
+        let reply = self.query.run(key.as_deref(), read).await?;
+        let decode = |(key, value): &(Bytes, Bytes)| {
+            Ok((head(&key.0)?, self.codec.value.deserialize(&value.0)?))
+        };
+        loop {
+            let cause = match catch_panic(|| reply.rows.iter().map(decode).collect()) {
+                Ok(value) => return Ok(Answer { value, position: reply.position }),
+                Err(cause) => cause,
+            };
+            let kind =
+                if Pending::is_behind(&cause) { ErrorKind::NotReady } else { ErrorKind::Decode };
+            if kind == ErrorKind::Decode || Instant::now() >= deadline {
+                let message =
+                    format!("what the store {:?} holds does not decode", self.query.store.name);
+                return Err(Error::new(kind, message).caused_by(cause));
+            }
+            sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    async fn value(&self, read: Read) -> Result<Answer<Option<V>>> {
+        Ok(self.read(read, |_| Ok(())).await?.map(|mut rows| rows.pop().map(|((), value)| value)))
+    }
+
+    async fn rows(&self, read: Read) -> Result<Answer<Vec<(S::RowKey, V)>>>
+    where
+        S: RowKind<Key = K>,
+    {
+        self.read(read, |key| S::row_key(&*self.codec.key, &self.query.store.layout, key)).await
+    }
+}
+
+impl<T> Answer<T> {
+    fn map<U>(self, map: impl FnOnce(T) -> U) -> Answer<U> {
+        Answer { value: map(self.value), position: self.position }
+    }
+}
+
+fn millis(times: impl RangeBounds<Timestamp>) -> [i64; 2] {
+    let times = inclusive(times);
+    [times.start().as_millis(), times.end().as_millis()]
+}
+
+/// Rows come in the byte order of their encoded keys.
+impl<K: Send + 'static, V: Send + 'static> Query<KeyValue<K, V>> {
+    /// The key's value, if it has one.
+    pub async fn get(&self, key: &K) -> Result<Answer<Option<V>>> {
+        let typed = self.typed()?;
+        typed.value(Read::Key { key: typed.key(key)? }).await
+    }
+
+    /// The keys in `range`, with their values. `..` stands for all keys.
+    pub async fn range(&self, range: impl RangeBounds<K>) -> Result<Answer<Vec<(K, V)>>> {
+        let typed = self.typed()?;
+        typed.rows(Read::Keys { keys: typed.keys(range)? }).await
+    }
+
+    /// The keys whose encoding starts with `prefix`, with their values.
+    pub async fn prefix(&self, prefix: impl AsRef<[u8]>) -> Result<Answer<Vec<(K, V)>>> {
+        self.typed()?.rows(Read::Keys { keys: KeyRange::prefix(prefix.as_ref()).into() }).await
+    }
+}
+
+/// Rows come by encoded key, and then by start.
+impl<K: Send + 'static, V: Send + 'static> Query<Windows<K, V>> {
+    /// One window's value. Of duplicates it gives the last.
+    pub async fn fetch(&self, key: &K, start: Timestamp) -> Result<Answer<Option<V>>> {
+        if let Shape::Window { duplicates: true, .. } = self.store.layout.shape {
+            let last = self.clone().descending().limit(1).fetch_range(key, start..=start).await?;
+            return Ok(last.map(|mut rows| rows.pop().map(|(_, value)| value)));
+        }
+        let typed = self.typed()?;
+        typed.value(Read::Slot { key: typed.key(key)?, time: start.as_millis(), tie: 0 }).await
+    }
+
+    /// A key's windows that start within `starts`.
+    pub async fn fetch_range(
+        &self,
+        key: &K,
+        starts: impl RangeBounds<Timestamp>,
+    ) -> Result<Answer<Vec<(Windowed<K>, V)>>> {
+        let typed = self.typed()?;
+        typed
+            .rows(Read::SlotsOfKey {
+                key: typed.key(key)?,
+                times: millis(starts),
+                highest_tie: i64::MAX,
+            })
+            .await
+    }
+
+    /// The windows of a range of keys that start within `starts`. `..` stands for all keys.
+    pub async fn fetch_keys(
+        &self,
+        keys: impl RangeBounds<K>,
+        starts: impl RangeBounds<Timestamp>,
+    ) -> Result<Answer<Vec<(Windowed<K>, V)>>> {
+        let typed = self.typed()?;
+        typed
+            .rows(Read::Slots {
+                keys: typed.keys(keys)?,
+                times: millis(starts),
+                highest_tie: i64::MAX,
+            })
+            .await
+    }
+}
+
+/// Rows come by encoded key, then by end and then by start.
+impl<K: Send + 'static, V: Send + 'static> Query<Sessions<K, V>> {
+    /// The value of the session with exactly this start and end.
+    pub async fn fetch(
+        &self,
+        key: &K,
+        start: Timestamp,
+        end: Timestamp,
+    ) -> Result<Answer<Option<V>>> {
+        let typed = self.typed()?;
+        typed
+            .value(Read::Slot {
+                key: typed.key(key)?,
+                time: end.as_millis(),
+                tie: start.as_millis(),
+            })
+            .await
+    }
+
+    /// The key's sessions that overlap `times`. `..` stands for all.
+    pub async fn find(
+        &self,
+        key: &K,
+        times: impl RangeBounds<Timestamp>,
+    ) -> Result<Answer<Vec<(Windowed<K>, V)>>> {
+        let (typed, [from, to]) = (self.typed()?, millis(times));
+        typed
+            .rows(Read::SlotsOfKey {
+                key: typed.key(key)?,
+                times: [from, i64::MAX],
+                highest_tie: to,
+            })
+            .await
+    }
+
+    /// As [`find`](Self::find), for a range of keys.
+    pub async fn find_keys(
+        &self,
+        keys: impl RangeBounds<K>,
+        times: impl RangeBounds<Timestamp>,
+    ) -> Result<Answer<Vec<(Windowed<K>, V)>>> {
+        let (typed, [from, to]) = (self.typed()?, millis(times));
+        typed
+            .rows(Read::Slots { keys: typed.keys(keys)?, times: [from, i64::MAX], highest_tie: to })
+            .await
+    }
+}
+
+impl<K: Send + 'static, V: Send + 'static> Query<Versions<K, V>> {
+    /// The key's latest version, unless that is a deletion.
+    pub async fn get(&self, key: &K) -> Result<Answer<Option<Version<V>>>> {
+        self.version(self.typed()?.key(key)?, None).await
+    }
+
+    /// The version that held at `time`. Before the retained history only the latest can be found.
+    pub async fn get_as_of(&self, key: &K, time: Timestamp) -> Result<Answer<Option<Version<V>>>> {
+        self.version(self.typed()?.key(key)?, Some(time.as_millis())).await
+    }
+
+    async fn version(&self, key: Bytes, as_of: Option<i64>) -> Result<Answer<Option<Version<V>>>> {
+        let times = |bytes: &[u8]| {
+            let mut times = bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&it| Timestamp::from_millis(i64::from_be_bytes(it)));
+            Ok((times.next().context("a version has no time")?, times.next()))
+        };
+        let found = self.typed()?.read(Read::Version { key, as_of }, times).await?;
+        Ok(found
+            .map(|mut rows| rows.pop().map(|((from, to), value)| Version::new(value, from, to))))
+    }
+}

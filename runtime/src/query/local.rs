@@ -1,0 +1,111 @@
+//! Answers a request from the stores of this instance, or says why it cannot.
+
+use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
+use millbeck_stores::{ByteStore, Log, Now};
+
+use super::plan::Place;
+use super::request::{Reply, Request};
+use super::{Position, refused};
+use crate::cluster::Result;
+use crate::copies;
+use crate::instance::Instance;
+use crate::metadata::Metadata;
+use crate::registry::Sight;
+use crate::round::Role;
+
+pub(super) async fn answer(instance: &Instance, request: &Request) -> Result<Reply> {
+    let (place, _) = Place::named(instance, &request.store)?;
+    if instance.is_closing() {
+        return Err(Error::new(ErrorKind::Closed, "the application is closing or has closed"));
+    }
+    if request.partition >= place.partitions(instance) {
+        return Err(refused(format!(
+            "the store {:?} has no partition {}",
+            request.store, request.partition
+        )));
+    }
+    let Some(task) = place.task(request.partition) else { return global(instance, place, request) };
+    let role = if request.max_lag.is_some() { Role::Standby } else { Role::Active };
+    if request.max_lag.is_some_and(|most| copies::lag(instance, task).is_none_or(|lag| lag > most))
+    {
+        return Err(not_ready(request, "has no standby here that is close enough").in_task(task));
+    }
+    let inputs = Vec::from_iter(instance.layout().inputs_of(task).map(|(_, input)| input));
+    let own = request.clone();
+    let read = move |sight: Sight<'_>| {
+        let store = &sight.state.stores[place.index];
+        let position = Position::of(sight.inputs.iter().cloned().chain(marks(store)));
+        // A task is never behind its own changelog, though a standby can be a marker further on.
+        let changelog = store.spec().changelog().filter(|_| role == Role::Standby);
+        check(&own, &position, |at| inputs.contains(at) || changelog == Some(at))?;
+        Ok(Reply { rows: own.read_from(store, sight.now)?, position })
+    };
+    match instance.registry.visit(task, role, read).await {
+        Some(Err(error)) => {
+            let error: Error = error;
+            if error.kind() == ErrorKind::NotReady && role == Role::Active {
+                instance.commit_wanted.notify_one();
+            }
+            Err(error.in_task(task))
+        }
+        Some(reply) => reply,
+        None => Err(absent(instance, request, task).in_task(task)),
+    }
+}
+
+fn global(instance: &Instance, place: Place, request: &Request) -> Result<Reply> {
+    let globals = instance.globals.read();
+    let store = globals.stores.get(place.index).ok_or_else(|| not_ready(request, "is loading"))?;
+    let position = Position::of(marks(store));
+    check(request, &position, |at| store.spec().log == Log::Global(at.topic.clone()))?;
+    Ok(Reply {
+        rows: request.read_from(store, Now { stream: None, wall: Timestamp::now() })?,
+        position,
+    })
+}
+
+/// Where the store's committed data stands in its log.
+fn marks(store: &ByteStore) -> Vec<(TopicPartition, i64)> {
+    let positions = store.mark().into_iter().flat_map(|mark| mark.positions.iter().copied());
+    let at = |place| match &store.spec().log {
+        Log::Changelog(log) | Log::Source(log) => Some(log.clone()),
+        Log::Global(topic) => Some(TopicPartition::new(topic.clone(), place)),
+        Log::None => None,
+    };
+    (0..).map_while(at).zip(positions).collect()
+}
+
+fn check(
+    request: &Request,
+    reached: &Position,
+    concerns: impl Fn(&TopicPartition) -> bool,
+) -> Result<()> {
+    let short = |(at, offset): &(TopicPartition, i64)| {
+        concerns(at) && reached.offset(&at.topic, at.partition).unwrap_or(0) < *offset
+    };
+    request.at_least.entries().find(short).map_or(Ok(()), |(at, offset)| {
+        Err(not_ready(request, "has not got as far as was demanded")
+            .on_partition(&at)
+            .at_offset(offset))
+    })
+}
+
+fn absent(instance: &Instance, request: &Request, task: TaskId) -> Error {
+    match Metadata::of(instance).active(task) {
+        Some(host) if !host.is_local => {
+            let message = format!(
+                "a part of the store {:?} is on the instance {:?}",
+                request.store, host.name
+            );
+            Error::new(ErrorKind::Elsewhere, message)
+                .at_server(host.server.as_deref())
+                .advise("Ask there")
+        }
+        _ => not_ready(request, "has a part that is loading or moving"),
+    }
+}
+
+fn not_ready(request: &Request, why: &str) -> Error {
+    Error::new(ErrorKind::NotReady, format!("the store {:?} {why}", request.store))
+        .advise("Try again")
+}

@@ -63,12 +63,14 @@ pub(crate) struct ProcessorStep<P> {
     processor: P,
     hooks: Hooks<P>,
     initialized: bool,
+    /// Cached changes that have been taken for the watcher at a place, and not handed on yet.
+    releasing: Option<(usize, std::vec::IntoIter<PendingChange>)>,
 }
 
 impl<P: Processor> ProcessorStep<P> {
     pub fn new(processor: P) -> Self {
         let hooks = Hooks { punctuators: HashMap::new(), running: None, watchers: Vec::new() };
-        Self { processor, hooks, initialized: false }
+        Self { processor, hooks, initialized: false, releasing: None }
     }
 
     #[inline]
@@ -81,6 +83,31 @@ impl<P: Processor> ProcessorStep<P> {
         let mut ctx = Context::new(flow.reborrow(), &mut self.hooks, stamp);
         let outcome = catch_panic(|| code(&mut self.processor, &mut ctx));
         flow.settle(outcome, ErrorKind::Processing, "a processor failed")
+    }
+
+    /// What a cache releases can be much, so that is `sliced`: it stops when the allowance is spent.
+    fn hand_on(
+        &mut self,
+        flow: &mut Flow<'_>,
+        index: usize,
+        mut changes: std::vec::IntoIter<PendingChange>,
+        sliced: bool,
+    ) -> Result<(), Halted> {
+        let (watcher, outer) = (self.hooks.watchers[index].1.clone(), flow.env.origin);
+        while !(sliced && flow.env.release_allowance == 0)
+            && let Some(change) = changes.next()
+        {
+            flow.env.release_allowance -= usize::from(sliced);
+            flow.env.origin = change.stamp.origin;
+            self.call(flow, change.stamp.clone(), |processor, ctx| {
+                watcher(processor, ctx, change)
+            })?;
+        }
+        flow.env.origin = outer;
+        if changes.len() > 0 {
+            self.releasing = Some((index, changes));
+        }
+        Ok(())
     }
 
     /// Hands on what a callback changed before its siblings run, to keep the order depth first.
@@ -126,20 +153,16 @@ impl<P: Processor> Step for ProcessorStep<P> {
     }
 
     fn deliver_changes(&mut self, flow: &mut Flow<'_>, committing: bool) -> Result<(), Halted> {
+        if committing && let Some((index, rest)) = self.releasing.take() {
+            self.hand_on(flow, index, rest, true)?;
+        }
         for index in 0..self.hooks.watchers.len() {
-            let store = self.hooks.watchers[index].0;
-            if !flow.env.state.stores[store].has_changes(committing) {
-                continue;
+            let store = &mut flow.env.state.stores[self.hooks.watchers[index].0];
+            let sliced = committing && store.spec().cached;
+            if store.has_changes(committing) && !(sliced && flow.env.release_allowance == 0) {
+                let changes = store.take_changes().into_iter();
+                self.hand_on(flow, index, changes, sliced)?;
             }
-            let watcher = self.hooks.watchers[index].1.clone();
-            let outer = flow.env.origin;
-            for change in flow.env.state.stores[store].take_changes() {
-                flow.env.origin = change.stamp.origin;
-                self.call(flow, change.stamp.clone(), |processor, ctx| {
-                    watcher(processor, ctx, change)
-                })?;
-            }
-            flow.env.origin = outer;
         }
         Ok(())
     }

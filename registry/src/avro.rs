@@ -36,8 +36,9 @@ impl Registry {
     pub fn avro_reader<T>(&self, schema: &str) -> Result<Avro<T>, Error> {
         let invalid =
             |cause| Error::new(ErrorKind::Config, "an Avro schema is not valid").caused_by(cause);
-        let schema = Arc::new(Schema::parse_str(schema).map_err(invalid)?);
-        Ok(Avro { id: None, schema, others: Schemas::new(self), item: PhantomData })
+        let (others, schema) =
+            (Schemas::new(self, schema), Arc::new(Schema::parse_str(schema).map_err(invalid)?));
+        Ok(Avro { id: None, schema, others, item: PhantomData })
     }
 }
 

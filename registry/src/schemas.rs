@@ -1,6 +1,6 @@
 //! Avro schemas by id, fetched in the background for as long as it takes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::{Result, anyhow, ensure};
@@ -10,6 +10,7 @@ use schema_registry_converter::async_impl::schema_registry::{
     get_referenced_schema, get_schema_by_id,
 };
 use schema_registry_converter::error::SRCError;
+use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::time::{Duration, Instant, sleep};
 
@@ -41,14 +42,17 @@ enum Known {
 pub(crate) struct Schemas {
     registry: Registry,
     runtime: Handle,
+    aliases: Aliases,
     known: Mutex<HashMap<u32, Known>>,
 }
 
 impl Schemas {
-    pub fn new(registry: &Registry) -> Arc<Self> {
+    /// For a serde whose own schema is `reader`.
+    pub fn new(registry: &Registry, reader: &str) -> Arc<Self> {
         Arc::new(Self {
             registry: registry.clone(),
             runtime: Handle::current(),
+            aliases: aliases(reader),
             known: Mutex::default(),
         })
     }
@@ -58,6 +62,7 @@ impl Schemas {
     }
 
     pub fn get(self: &Arc<Self>, id: u32) -> Result<Arc<Written>> {
+        ensure!(i32::try_from(id).is_ok(), "no schema can have the id {id}");
         let mut known = self.known();
         match known.get(&id) {
             Some(Known::Found(written)) => return Ok(written.clone()),
@@ -80,7 +85,7 @@ impl Schemas {
         let mut denials = 0;
         for pause in pauses() {
             let outcome = match texts(&registry, id).await {
-                Ok(texts) => Some(parse(&texts)),
+                Ok(texts) => Some(Ok(texts)),
                 Err(error) if error_code(&error) == Some(SCHEMA_NOT_FOUND) => {
                     denials += 1;
                     (denials == DENIALS).then(|| Err(anyhow!("the registry does not have it")))
@@ -93,7 +98,8 @@ impl Schemas {
                 }
             };
             let Some(schemas) = schemas.upgrade() else { return };
-            if let Some(outcome) = outcome {
+            if let Some(texts) = outcome {
+                let outcome = texts.and_then(|texts| parse(texts, &schemas.aliases));
                 let unusable = |cause| Known::Unusable(format!("{cause:#}"), Instant::now());
                 schemas
                     .known()
@@ -106,24 +112,75 @@ impl Schemas {
     }
 }
 
-/// The schema, and then all that it refers to.
+/// All that the schema refers to, each after those that it refers to itself, and then the schema.
 async fn texts(registry: &Registry, id: u32) -> Result<Vec<String>, SRCError> {
-    let schema = get_schema_by_id(id, &registry.settings).await?;
-    let (mut texts, mut wanted, mut seen) =
-        (vec![schema.schema], schema.references, BTreeSet::new());
-    while let Some(reference) = wanted.pop().filter(|_| texts.len() <= MOST_REFERENCES) {
-        if seen.insert((reference.subject.clone(), reference.version)) {
-            let referred = get_referenced_schema(&registry.settings, &reference).await?;
-            texts.push(referred.schema);
-            wanted.extend(referred.references);
+    let (mut texts, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut path = vec![get_schema_by_id(id, &registry.settings).await?];
+    while let Some(schema) = path.last_mut() {
+        match schema.references.pop().filter(|_| seen.len() < MOST_REFERENCES) {
+            Some(it) if seen.insert((it.subject.clone(), it.version)) => {
+                path.push(get_referenced_schema(&registry.settings, &it).await?);
+            }
+            Some(_) => {}
+            None => texts.extend(path.pop().map(|done| done.schema)),
         }
     }
     Ok(texts)
 }
 
-fn parse(texts: &[String]) -> Result<Written> {
-    ensure!(texts.len() <= MOST_REFERENCES, "it refers to more than {MOST_REFERENCES} others");
-    // Each comes after those that it refers to.
-    let (schema, references) = Schema::parse_str_with_list(&texts[0], texts[1..].iter().rev())?;
+fn parse(texts: Vec<String>, aliases: &Aliases) -> Result<Written> {
+    ensure!(texts.len() <= MOST_REFERENCES, "it refers to {MOST_REFERENCES} others or more");
+    let mut texts = texts.iter().map(|text| renamed(text, aliases)).collect::<Result<Vec<_>>>()?;
+    let (schema, references) =
+        Schema::parse_str_with_list(&texts.pop().unwrap_or_default(), texts)?;
     Ok(Written { schema, references })
+}
+
+/// A field's name, by its record's name and an alias of it.
+type Aliases = BTreeMap<(String, String), String>;
+
+/// Visits each field of each record in a schema, with the record's name.
+fn each_field(schema: &mut Value, visit: &mut impl FnMut(&str, &mut Value)) {
+    let record = schema["name"]
+        .as_str()
+        .and_then(|name| name.rsplit('.').next())
+        .unwrap_or_default()
+        .to_owned();
+    let fields = schema.get_mut("fields").and_then(Value::as_array_mut);
+    fields
+        .into_iter()
+        .flatten()
+        .filter(|field| field.is_object())
+        .for_each(|field| visit(&record, field));
+    match schema {
+        Value::Array(parts) => parts.iter_mut().for_each(|part| each_field(part, visit)),
+        Value::Object(parts) => parts.values_mut().for_each(|part| each_field(part, visit)),
+        _ => {}
+    }
+}
+
+fn aliases(reader: &str) -> Aliases {
+    let mut aliases = Aliases::new();
+    each_field(&mut serde_json::from_str(reader).unwrap_or_default(), &mut |record, field| {
+        for alias in field["aliases"].as_array().into_iter().flatten().filter_map(Value::as_str) {
+            aliases.insert(
+                (record.into(), alias.into()),
+                field["name"].as_str().unwrap_or(alias).into(),
+            );
+        }
+    });
+    aliases
+}
+
+/// apache-avro matches fields by name alone, and would give one that was renamed its default.
+fn renamed(writer: &str, aliases: &Aliases) -> Result<String> {
+    let mut schema = serde_json::from_str(writer)?;
+    each_field(&mut schema, &mut |record, field| {
+        if let Some(name) =
+            field["name"].as_str().and_then(|old| aliases.get(&(record.into(), old.into())))
+        {
+            field["name"] = name.as_str().into();
+        }
+    });
+    Ok(schema.to_string())
 }

@@ -20,6 +20,7 @@ use crate::config::Guarantee;
 use crate::copies;
 use crate::instance::Instance;
 use crate::meters;
+use crate::pace::SLICE;
 use crate::registry::Sight;
 use crate::restore::Restore;
 use crate::round::{Order, Role, ordered};
@@ -27,8 +28,6 @@ use crate::takeover::{Latest, Start, Takeover};
 use crate::topics::Topics;
 use crate::writer::{ToTask, ToWriter};
 
-/// How long an actor works before it lets the runtime's other tasks run.
-const SLICE: Duration = Duration::from_millis(1);
 /// A long wait for a deadline is cut into these, in case the system's clock is set meanwhile.
 const LONGEST_NAP: Duration = Duration::from_secs(1);
 
@@ -36,6 +35,11 @@ const LONGEST_NAP: Duration = Duration::from_secs(1);
 const MOST_OUTPUT: usize = 2 << 20;
 /// How long a commit waits for a task's calls. No more than a quarter of the shortest transaction.
 const CALL_PATIENCE: Duration = Duration::from_millis(250);
+
+/// The cached changes that are released in one turn. After `MOST_RELEASES` turns the rest go in one,
+/// which also finds a callback that keeps causing more.
+const RELEASE_SLICE: usize = 2000;
+const MOST_RELEASES: usize = 1000;
 
 /// A task's stores and file, which stay with the instance from one round to the next.
 pub(crate) struct Local {
@@ -120,6 +124,8 @@ struct Actor {
     paused: bool,
     /// When the barrier that it has yet to answer can wait no longer.
     barrier: Option<tokio::time::Instant>,
+    /// The slices that its caches have released since then.
+    releases: usize,
     /// It takes no input until its calls have ended and it has sealed.
     draining: bool,
     /// Its next epoch is its last, and this is when it gives its calls up instead.
@@ -169,6 +175,7 @@ impl Actor {
             holds_output,
             paused: false,
             barrier: None,
+            releases: 0,
             draining: false,
             finishing: None,
             settled: false,
@@ -199,7 +206,7 @@ impl Actor {
         let mut timer = std::pin::pin!(timer_stream(deadlines));
         let mut dismissed = std::pin::pin!(ordered(orders, Order::Finish));
         let mut paused = self.stage.instance.paused.subscribe();
-        let (mut more, mut worked) = (true, Duration::ZERO);
+        let (mut more, pace) = (true, self.stage.instance.pace.share());
         self.paused = *paused.borrow_and_update();
         loop {
             let open = self.takes_input();
@@ -217,7 +224,11 @@ impl Actor {
                 biased;
                 command = self.commands.recv() => match command {
                     Some(ToTask::Barrier { last }) => self.meet_barrier(last),
-                    Some(ToTask::Committed(ends)) => self.committed(ends.as_deref()),
+                    Some(ToTask::Committed(ends)) => {
+                        let turn = pace.turn().await;
+                        self.committed(ends.as_deref());
+                        turn.end().await;
+                    }
                     None => return Ok(()),
                 },
                 () = &mut dismissed, if self.finishing.is_none() => self.finish(),
@@ -230,23 +241,20 @@ impl Actor {
                 () = self.checkpoints.written() => self.checkpoints.finish(self.task.state_mut()).await?,
                 Some(visit) = visits.waiting.recv() => {
                     let now = Now { wall: Timestamp::now(), ..self.task.clocks() };
-                    visit(Sight { state: self.task.state(), now, inputs: &self.inputs });
+                    let (state, unfinished) = (self.task.state(), self.unfinished.is_some());
+                    visit(Sight { state, now, inputs: &self.inputs, unfinished });
                 }
-                () = std::future::ready(()), if more && open => {}
+                () = std::future::ready(()), if (more && open) || self.releases > 0 => {}
                 fed = poll_fn(|cx| Self::poll_work(&mut self.feeds, &mut self.task, open, cx)), if !self.settled => fed?,
                 Some(()) = OptionFuture::from(alarm.map(tokio::time::sleep_until)) => {}
                 _ = timer.next() => {}
             }
-            let began = Instant::now();
+            let turn = pace.turn().await;
             self.budget = self.checkpoints.budget();
-            more = !self.settled && self.slice(began).await?;
+            more = !self.settled && self.slice(turn.began).await?;
             self.answer_barrier()?;
             self.relieve_pressure();
-            worked += began.elapsed();
-            if worked >= SLICE {
-                worked = Duration::ZERO;
-                tokio::task::yield_now().await;
-            }
+            turn.end().await;
         }
     }
 
@@ -360,6 +368,14 @@ impl Actor {
 
     fn answer_barrier(&mut self) -> Result<(), Failure> {
         let Some(deadline) = self.barrier else { return Ok(()) };
+        if !self.task.has_calls()
+            && self.releases < MOST_RELEASES
+            && !self.task.release_caches(RELEASE_SLICE)?
+        {
+            self.releases += 1;
+            return Ok(());
+        }
+        self.releases = 0;
         let (epoch, mut last) = (self.task.seal()?, self.finishing.is_some());
         match &epoch {
             Some(epoch) => {

@@ -83,6 +83,7 @@ impl Application {
             closing: watch::Sender::new(false),
             commit_wanted: Notify::new(),
             unfinished: Arc::new(()),
+            pace: Default::default(),
             stats: Default::default(),
         });
         let (publisher, outcome) = watch::channel(None);

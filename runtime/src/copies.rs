@@ -76,6 +76,11 @@ pub(crate) fn note(instance: &Instance, task: TaskId, state: &TaskState, current
     });
 }
 
+/// Says that a store of the task has been emptied, so that its last lag means nothing.
+pub(crate) fn forget_lag(instance: &Instance, task: TaskId) {
+    update(instance, task, |copy| (copy.current, copy.gauge) = (false, None));
+}
+
 /// Says that a task's stores are being closed, so that only the persistent ones are left.
 pub(crate) fn park(instance: &Instance, task: TaskId, state: &TaskState) {
     if state.persistent().next().is_none() {

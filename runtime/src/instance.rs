@@ -14,6 +14,7 @@ use crate::config::Config;
 use crate::copies::Copies;
 use crate::group::{Duties, Roster};
 use crate::layout::Layout;
+use crate::pace::Pace;
 use crate::registry::Registry;
 use crate::state::State;
 use crate::topics::Topics;
@@ -69,6 +70,7 @@ pub(crate) struct Instance {
     pub commit_wanted: Notify,
     /// Each task that has put work off, which no offset shows, holds a clone.
     pub unfinished: Arc<()>,
+    pub pace: Pace,
     pub stats: Mutex<Stats>,
 }
 

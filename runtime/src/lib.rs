@@ -20,6 +20,7 @@ mod layout;
 mod metadata;
 mod meters;
 mod offsets;
+mod pace;
 pub mod placement;
 mod progress;
 mod query;

@@ -15,6 +15,8 @@ pub(crate) struct Sight<'a> {
     pub now: Now,
     /// Its committed offsets, which a standby does not know.
     pub inputs: &'a [(TopicPartition, i64)],
+    /// Whether records before those have put work off that is not committed.
+    pub unfinished: bool,
 }
 
 pub(crate) type Visit = Box<dyn FnOnce(Sight<'_>) + Send>;

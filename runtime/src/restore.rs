@@ -88,6 +88,7 @@ impl Restore<'_> {
             let name = &store.spec().name;
             tracing::warn!("rebuilding the store {name:?} from {topic:?}: {reason}");
             self.instance.count(|stats| stats.rebuilt_stores += 1);
+            self.task.inspect(|&task| copies::forget_lag(self.instance, task));
         }
         // A value that is still in the log now keeps its tombstone for a whole retention.
         let (layout, as_of) = (store.spec().layout.to_string(), now.as_millis());
@@ -140,6 +141,7 @@ impl Restore<'_> {
             read(consumer, &tail.partition, from..tail.end).map_ok(move |batch| (place, batch))
         });
         let mut feeds = stream::select_all(feeds);
+        let pace = self.instance.pace.share();
         while let Some(behind) = (0..tails.len()).find(|&place| left(place, &positions) > 0) {
             let restored = || self.instance.count(|stats| stats.restored);
             let before = restored();
@@ -150,6 +152,7 @@ impl Restore<'_> {
                 Err(_) => return Err(stalled(&tails[behind], positions[behind])),
             };
             let (place, fetched) = fetched.ok_or_else(thread_gone)??;
+            let turn = pace.turn().await;
             let (store, before) = (&mut self.state.stores[index], positions[place]);
             let offsets = before..fetched.next_offset.min(tails[place].end).max(before);
             positions[place] = offsets.end;
@@ -157,8 +160,8 @@ impl Restore<'_> {
             self.instance.count(|stats| stats.restored += records);
             reporter.advance(positions[place].abs_diff(before), records);
             self.task.inspect(|&task| copies::note(self.instance, task, self.state, false));
+            turn.end().await;
             self.checkpoints.keep_within(self.state).await?;
-            tokio::task::yield_now().await;
         }
         Ok(())
     }

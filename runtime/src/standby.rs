@@ -77,6 +77,7 @@ async fn follow(stage: &Stage, id: TaskId, local: &mut Local) -> Result<Infallib
         feeds.push(feed.map_ok(move |fetched| (place, fetched)));
         logs.push(Followed { store: index, log: tail.partition, position: from, caught_up: false });
     }
+    let pace = instance.pace.share();
     let mut visits = instance.registry.register(id, Role::Standby);
     let mut checks =
         interval_at(Instant::now() + checkpoints.idle_check(), checkpoints.idle_check());
@@ -88,7 +89,8 @@ async fn follow(stage: &Stage, id: TaskId, local: &mut Local) -> Result<Infallib
         tokio::select! {
             () = checkpoints.written() => checkpoints.finish_if_written(state)?,
             Some(visit) = visits.waiting.recv() => {
-                visit(Sight { state, now: Now { stream: None, wall: Timestamp::now() }, inputs: &[] });
+                let now = Now { stream: None, wall: Timestamp::now() };
+                visit(Sight { state, now, inputs: &[], unfinished: false });
             }
             // A log that stays quiet must not make its copy look too old to have seen every tombstone.
             _ = checks.tick() => for log in logs.iter().filter(|log| log.caught_up) {
@@ -98,15 +100,16 @@ async fn follow(stage: &Stage, id: TaskId, local: &mut Local) -> Result<Infallib
             },
             fetched = feeds.next(), if !spent && !logs.is_empty() => {
                 let (place, fetched) = fetched.ok_or_else(thread_gone)??;
+                let turn = pace.turn().await;
                 let Followed { store, log, position, caught_up } = &mut logs[place];
                 let (store, offsets) = (&mut state.stores[*store], *position..fetched.next_offset.max(*position));
                 (*position, *caught_up) = (offsets.end, fetched.caught_up);
                 let records = apply(store, 0, log, &fetched, offsets)?;
                 store.advance_mark(0, None, caught_up.then(Timestamp::now));
                 instance.count(|stats| stats.replicated += records);
+                turn.end().await;
             }
         }
-        tokio::task::yield_now().await;
     }
 }
 

@@ -150,7 +150,7 @@ impl Writer {
     async fn gather_epochs(&mut self, last: bool, orders: watch::Receiver<Order>) -> Result<bool> {
         // A task that has failed does not answer. The order to abort follows its failure.
         self.links.values().for_each(|link| drop(link.commands.send(ToTask::Barrier { last })));
-        let mut awaited = self.links.len();
+        let (mut awaited, mut sat_out) = (self.links.len(), false);
         let mut aborted = std::pin::pin!(ordered(orders.clone(), Order::Abort));
         while awaited > 0 {
             let message = tokio::select! {
@@ -163,7 +163,12 @@ impl Writer {
                     let _ = commands.send(ToTask::Barrier { last });
                     awaited += 1;
                 }
-                ToWriter::Sealed { .. } => awaited -= 1,
+                ToWriter::Sealed { epoch, .. } => {
+                    awaited -= 1;
+                    sat_out |= epoch.is_none();
+                }
+                // This commit may be too late for the task that asks.
+                ToWriter::CommitWanted if sat_out => self.instance.commit_wanted.notify_one(),
                 ToWriter::Output(..) | ToWriter::CommitWanted => {}
             }
             self.receive(message).await?;

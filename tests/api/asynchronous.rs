@@ -123,7 +123,9 @@ async fn a_call_has_its_stores_on_both_sides_of_an_await_and_a_punctuator_starts
     let tallied = node.build_async(Calls::up_to(8).in_partition_order(), move || Tally(counts));
     builder.sink("out", tallied, Utf8, Utf8);
     let mut driver = TestDriver::new(&builder.build().unwrap()).unwrap();
-    for record in [text("a", "50", 1), text("a", "1", 2), text("b", "1", 1000)] {
+    for record in
+        [text("a", "50", 1), text("a", "1", 2), text("b", "1", 1000), text("c", "1", 1500)]
+    {
         driver.pipe(&topic("in"), record).unwrap();
     }
     assert!(timeout(ms(10), driver.finish_calls()).await.is_err());
@@ -132,7 +134,7 @@ async fn a_call_has_its_stores_on_both_sides_of_an_await_and_a_punctuator_starts
     // The tick has waited for the calls before it, and so has seen all six of their writes.
     assert_eq!(
         outcome(&mut driver, &[]).await.0,
-        ["a=1,2@1", "a=3,4@2", "b=1,2@1000", "tick6=1,2@1000"]
+        ["a=1,2@1", "a=3,4@2", "b=1,2@1000", "tick6=1,2@1000", "c=1,2@1500"]
     );
 }
 
@@ -158,6 +160,7 @@ fn tangle(slow: impl Fn(&Stream<String, String>) -> Stream<String, String>) -> T
             .left_join(&other, JoinWindows::within(ms(10)), "pairs", pair)
             .with_value_serde(Utf8)
             .to("pairs");
+        rows.updates().for_each_async(Calls::up_to(4), async |_, _| Ok(()));
         let look_up =
             |_: &String, value: String, row: Option<String>| Ok(format!("{value}+{row:?}"));
         called.left_join_table(&rows, "look-up", look_up).with_value_serde(Utf8).to("looked-up");
@@ -181,6 +184,7 @@ async fn however_long_calls_take_the_results_are_those_of_no_calls() {
             drivers
                 .iter_mut()
                 .for_each(|driver| driver.pipe(&topic(name), record.clone()).unwrap());
+            drivers[0].finish_calls().await.unwrap();
             let _ = timeout(ms(random.random_range(0..40)), drivers[1].finish_calls()).await;
         }
         drivers[1].finish_calls().await.unwrap();
@@ -241,4 +245,17 @@ fn a_limit_of_no_calls_is_a_mistake() {
     let builder = StreamsBuilder::new();
     builder.stream("in", Utf8, I64).for_each_async(Calls::up_to(0), async |_, _| Ok(()));
     assert_mentions(&builder.build(Optimization::default()).unwrap_err(), &["at least one call"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_result_does_not_overtake_a_record_of_its_key_that_went_around_the_calls() {
+    let topology = dsl(|_, input| {
+        let called = input
+            .filter(|_, value| Ok(value != "direct"))
+            .map_values_async(Calls::up_to(8), dawdle);
+        input.filter(|_, value| Ok(value == "direct")).merge(&called).to("out");
+    });
+    let records = [("j", "50"), ("k", "direct"), ("k", "1")];
+    let (output, _) = outcome(&mut TestDriver::new(&topology).unwrap(), &records).await;
+    assert_eq!(output, ["j=50", "k=direct", "k=1"]);
 }

@@ -12,6 +12,7 @@ on_both_clusters!(
     counts_survive_restarts_with_and_without_local_state,
     null_empty_and_timestamp_0_keep_their_meaning,
     the_cache_gives_one_update_per_commit_unless_it_is_off,
+    caches_in_a_row_release_many_keys_whole_and_in_order,
     a_punctuators_work_commits_while_input_is_idle,
     a_processor_can_ask_for_a_commit_and_close_makes_one,
     memory_pressure_forces_commits_and_checkpoints,
@@ -128,6 +129,28 @@ async fn the_cache_gives_one_update_per_commit_unless_it_is_off(bed: Bed) {
         assert_eq!(bed.counts(&output).await["k1"], updates);
         assert_eq!(bed.counts(&bed.name("counts-changelog")).await["k1"], [4]);
     }
+}
+
+async fn caches_in_a_row_release_many_keys_whole_and_in_order(bed: Bed) {
+    const KEYS: usize = 7000;
+    let ((input, output), mut builder) = (bed.in_and_out(1).await, Topology::builder());
+    let [first, second] = ["first", "second"]
+        .map(|name| builder.store(StoreBuilder::key_value(name, Utf8, I64).with_cache()));
+    let source = builder.source(&*input, Utf8, Utf8);
+    let counted = count(&mut builder, source, &first);
+    let as_text = run((), |(), ctx, record: Record<String, i64>| {
+        ctx.forward(record.with_value(String::new()))
+    });
+    let texts = builder.processor("text", counted).build(as_text);
+    let counted = count(&mut builder, texts, &second);
+    builder.sink(&*output, counted, Utf8, I64);
+    bed.produce_keys(&input, KEYS, 2).await;
+    let application = bed.start_with(&builder.build().unwrap(), rarely_committing).await;
+    until(async || application.stats().processed == 2 * KEYS as u64).await;
+    application.close().await.unwrap();
+    let released =
+        bed.records(&output).await.into_iter().map(|it| (utf8(&it.key), long(&it.value)));
+    assert!(released.eq((0..KEYS).map(|key| (format!("k{key}"), 1))));
 }
 
 async fn a_punctuators_work_commits_while_input_is_idle(bed: Bed) {

@@ -5,10 +5,12 @@ use std::time::Duration;
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{Next, from_fn};
+use millbeck::dsl::StreamsBuilder;
 use millbeck::serdes::{I64, Utf8};
 use millbeck::{
-    Application, ConfigBuilder, ErrorKind, Guarantee, KeyValue, Node, Position, Routes, Sessions,
-    State, Store, StoreBuilder, Topology, Versions, Windowed, Windows, partition_for_key,
+    Application, ConfigBuilder, ErrorKind, Guarantee, KeyValue, Node, Optimization, Position,
+    Routes, Sessions, State, Store, StoreBuilder, Timestamped, Topology, Versions, Windowed,
+    Windows, partition_for_key,
 };
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -19,6 +21,7 @@ use crate::topologies::*;
 on_both_clusters!(
     every_kind_of_store_answers_alike_here_and_through_another_instance,
     answers_are_committed_and_a_position_makes_a_client_read_its_own_write,
+    a_position_covers_the_round_trip_of_a_foreign_key_join,
     a_part_that_is_elsewhere_is_an_error_unless_a_standby_may_answer,
     hops_pass_through_middleware_and_reach_only_exposed_stores,
     two_applications_share_a_runtime_and_close_on_a_token_or_a_handle,
@@ -99,7 +102,8 @@ async fn every_kind_of_store_answers_alike_here_and_through_another_instance(bed
     let start = millbeck::Timestamp::now().as_millis();
     let at = |time| at(start + time);
     for time in [10, 20, 30] {
-        bed.produce(&input, keys.iter().map(|key| raw(key, format!("{key}{time}"), start + time))).await;
+        bed.produce(&input, keys.iter().map(|key| raw(key, format!("{key}{time}"), start + time)))
+            .await;
     }
     bed.produce(&rows, [raw("x", "1", 1), raw("y", "2", 1)]).await;
     let expose = |routes: Routes| {
@@ -217,6 +221,36 @@ async fn answers_are_committed_and_a_position_makes_a_client_read_its_own_write(
     assert_eq!(counts.clone().limit(100_001).range(..).await.unwrap_err().kind(), ErrorKind::Query);
     application.close().await.unwrap();
     assert_eq!(counts.get(&key).await.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+async fn a_position_covers_the_round_trip_of_a_foreign_key_join(bed: Bed) {
+    let ((left, right), builder) =
+        (tokio::join!(bed.topic("left", 1), bed.topic("right", 1)), StreamsBuilder::new());
+    let [lefts, rights] = [(&left, "lefts"), (&right, "rights")]
+        .map(|(topic, name)| builder.table(&**topic, Utf8, Utf8).materialize(name));
+    let joined = lefts.join_on_foreign_key(
+        &rights,
+        "link",
+        |_, value| Ok(Some(value.clone())),
+        |_, _, right| Ok(right.clone()),
+    );
+    let _ = joined.with_value_serde(Utf8).materialize("joined");
+    let topology = builder.build(Optimization::default()).unwrap();
+    let store = topology.store::<KeyValue<String, Timestamped<String>>>("joined").unwrap();
+    bed.produce(&right, (0..3).map(|number| raw(&format!("r{number}"), format!("row{number}"), 1)))
+        .await;
+    let application = bed
+        .start_with(&topology, |it| it.guarantee(Guarantee::AtLeastOnce).commit_interval(HOUR))
+        .await;
+    within(application.drain()).await.unwrap();
+    for number in 0..3 {
+        bed.produce(&left, [raw("k", format!("r{number}"), 2)]).await;
+        let query = application.store(&store).at_least(&Position::after(&left, 0, number));
+        assert_eq!(
+            query.get(&"k".into()).await.unwrap().value.unwrap().value,
+            format!("row{number}")
+        );
+    }
 }
 
 async fn a_part_that_is_elsewhere_is_an_error_unless_a_standby_may_answer(bed: Bed) {

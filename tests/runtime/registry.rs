@@ -120,6 +120,8 @@ async fn each_format_has_confluents_bytes() {
         &["1 bytes are left"],
     );
 
+    assert_mentions(&avro.deserialize(&[0, 0x80, 0, 0, 1]).unwrap_err(), &["no schema can have"]);
+
     let json = registry.json::<Payment>("j-value", r#"{"type":"object"}"#).await.unwrap();
     assert_eq!(encoded(&json, &payment), b"\0\0\0\0\x02{\"cents\":3,\"note\":\"a\"}");
     assert_eq!(
@@ -151,25 +153,38 @@ async fn each_format_has_confluents_bytes() {
 }
 
 #[tokio::test]
-async fn the_test_driver_waits_for_a_schema_and_its_references() {
+async fn the_test_driver_waits_for_a_schema_with_references_and_a_renamed_field() {
     let (server, registry) = Server::start().await;
-    server.add("inner", json!({ "schema": OLD }));
-    let outer = |inner: &str| {
-        format!(r#"{{"type":"record","name":"Outer","fields":[{{"name":"it","type":{inner}}}]}}"#)
+    let record = |name: &str, fields: Value| {
+        json!({ "type": "record", "name": name, "fields": fields }).to_string()
     };
-    let references = json!([{ "name": "Payment", "subject": "inner", "version": 1 }]);
-    let id =
-        server.add("outer", json!({ "schema": outer(r#""Payment""#), "references": references }));
+    let reference = |name: &str| json!({ "name": name, "subject": name, "version": 1 });
+    let inner = record("Payment", json!([{ "name": "pence", "type": "int" }]));
+    server.add("Payment", json!({ "schema": inner }));
+    let middle = record("Refunds", json!([{ "name": "last", "type": ["null", "Payment"] }]));
+    server.add("Refunds", json!({ "schema": middle, "references": [reference("Payment")] }));
+    let written = record(
+        "Outer",
+        json!([{ "name": "it", "type": "Payment" }, { "name": "other", "type": "Refunds" }]),
+    );
+    let references = [reference("Refunds"), reference("Payment")];
+    let id = server.add("outer", json!({ "schema": written, "references": references }));
+    let renamed =
+        NEW.replace(r#""type":"long""#, r#""type":"long","default":0,"aliases":["pence"]"#);
+    let read = record(
+        "Outer",
+        json!([{ "name": "it", "type": serde_json::from_str::<Value>(&renamed).unwrap() }]),
+    );
     #[derive(Serialize, Deserialize)]
     struct Outer {
         it: Payment,
     }
     let mut builder = Topology::builder();
-    let source = builder.source("in", Utf8, registry.avro_reader::<Outer>(&outer(NEW)).unwrap());
+    let source = builder.source("in", Utf8, registry.avro_reader::<Outer>(&read).unwrap());
     builder.sink("out", source, Utf8, millbeck::serdes::Json::new());
     let mut driver = TestDriver::new(&builder.build().unwrap()).unwrap();
     for cents in [2, 4] {
-        let record = Record::new("k".into(), vec![0, 0, 0, 0, id, cents], at(1));
+        let record = Record::new("k".into(), vec![0, 0, 0, 0, id, cents, 0], at(1));
         driver.pipe(&Topic::new("in", Utf8, millbeck::serdes::Bytes), record).unwrap();
     }
     within(driver.finish_calls()).await.unwrap();

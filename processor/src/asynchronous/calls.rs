@@ -32,7 +32,7 @@ impl Calls {
     }
 
     /// Hands results on in the order of their records, and not only key by key. That is so anyway if
-    /// a store or a repartition lies downstream, where a result that was overtaken could be late.
+    /// a store, a repartition or a merge lies downstream, where overtaking could change results.
     pub fn in_partition_order(self) -> Self {
         Self { in_order: true, ..self }
     }

@@ -79,7 +79,8 @@ impl<P: AsyncProcessor> AsyncContext<P> {
 
     /// Opens an attached store for the length of `work`, in which nothing else touches it.
     ///
-    /// Across an await, other calls can change any key but that of this call's own record.
+    /// Across an await, other calls can change any key but that of this call's own record. A
+    /// wall-clock punctuator or a TTL can change that too.
     pub fn store<S: StoreKind, T>(
         &self,
         store: S,

@@ -67,8 +67,9 @@ impl Task {
             return Ok(false);
         }
         // For a node behind the calls, what is released is the next record.
-        let nodes = &self.graph.nodes;
-        if let Some(call) = self.env.timetable.take_repeat_if(|call| nodes[call.node].stage > 0) {
+        let (nodes, pipeline) = (&self.graph.nodes, &self.env.pipeline);
+        let first = |call: &Call| nodes[call.node].stage > 0 && pipeline.has_room_at(call.node);
+        if let Some(call) = self.env.timetable.take_repeat_if(first) {
             return self.repeat(call).map(|()| true);
         }
         let Some((node, stage, scene, delivery)) = self.env.pipeline.take_due() else {

@@ -89,6 +89,8 @@ pub(crate) struct Env {
     pub output: Output,
     pub timetable: Timetable,
     pub commit_requested: bool,
+    /// The cached changes that may still be handed on in this slice.
+    pub release_allowance: usize,
     pub counts: Counts,
     /// Since the task began, to log ever fewer of them.
     pub all_drops: Drops,

@@ -155,6 +155,7 @@ impl Task {
             output: Default::default(),
             timetable: Default::default(),
             commit_requested: false,
+            release_allowance: usize::MAX,
             counts: Counts::default(),
             all_drops: Drops::default(),
             memos: Default::default(),
@@ -295,7 +296,7 @@ impl Task {
     pub fn advance_to(&mut self, now: Timestamp) -> Result<(), Failure> {
         self.env.now = now;
         self.env.serde_retry.take_if(|due| *due <= now);
-        self.env.caught_up = self.inputs.iter().all(Input::is_caught_up);
+        self.env.caught_up = !self.has_calls() && self.inputs.iter().all(Input::is_caught_up);
         self.run(|task| {
             task.punctuate(Clock::Stream)?;
             task.punctuate(Clock::Wall)?;
@@ -423,17 +424,36 @@ impl Task {
         let mut rounds = 0;
         while let Some(store) =
             self.env.state.stores.iter().position(|store| store.has_changes(committing))
+            && !(committing && self.env.release_allowance == 0)
         {
             rounds += 1;
-            for node in 0..self.steps.len() {
-                let (step, mut flow) = self.enter(node);
-                if rounds > MAX_CHANGE_ROUNDS && flow.plan().own_stores().any(|own| own == store) {
-                    return Err(flow.halt(endless_changes()));
-                }
-                step.deliver_changes(&mut flow, committing)?;
-            }
+            self.deliver_round(committing, (rounds > MAX_CHANGE_ROUNDS).then_some(store))?;
         }
         Ok(())
+    }
+
+    fn deliver_round(&mut self, committing: bool, endless: Option<usize>) -> Result<(), Halted> {
+        for node in 0..self.steps.len() {
+            let (step, mut flow) = self.enter(node);
+            if flow.plan().own_stores().any(|own| Some(own) == endless) {
+                return Err(flow.halt(endless_changes()));
+            }
+            step.deliver_changes(&mut flow, committing)?;
+        }
+        Ok(())
+    }
+
+    /// Has the record caches release about `changes`, on the way to a seal, and tells whether they are
+    /// empty. Until they are, the task must be given no input and no time.
+    pub fn release_caches(&mut self, changes: usize) -> Result<bool, Failure> {
+        self.run(|task| {
+            // The first round goes on with what the last slice left.
+            if mem::replace(&mut task.env.release_allowance, changes) == 0 {
+                task.deliver_round(true, None)?;
+            }
+            task.deliver_changes(true)?;
+            Ok(task.env.release_allowance > 0)
+        })
     }
 
     /// When, with no new input, the task next has something to do.
@@ -478,7 +498,9 @@ impl Task {
     ///
     /// `None` while there are calls, whose records the positions are past already.
     pub fn seal(&mut self) -> Result<Option<Epoch>, Failure> {
-        self.run(|task| if task.has_calls() { Ok(()) } else { task.deliver_changes(true) })?;
+        if !self.has_calls() {
+            self.release_caches(usize::MAX)?;
+        }
         if self.has_calls() {
             return Ok(None);
         }

@@ -121,7 +121,7 @@ pub(crate) struct Pipeline {
     capacity: usize,
     held: usize,
     held_bytes: usize,
-    /// Waiting records that may write a store which an earlier stage reads. No input may pass them.
+    /// Entries that may start calls, or write a store which an earlier stage reads. No input may pass them.
     fences: usize,
 }
 
@@ -164,6 +164,11 @@ impl Pipeline {
                 && self.gates.values().all(Gate::has_room))
     }
 
+    /// Whether a node can start another call, as one that is not async always can.
+    pub fn has_room_at(&self, node: usize) -> bool {
+        self.gates.get(&node).is_none_or(Gate::has_room)
+    }
+
     /// The stream time of the oldest entry, unless there is none.
     pub fn oldest_time(&self) -> Option<Option<Timestamp>> {
         self.queues.iter().filter_map(|it| Some(it.first_key_value()?.1.scene.stream_time)).min()
@@ -175,7 +180,11 @@ impl Pipeline {
     }
 
     fn is_fence(&self, entry: &Entry) -> bool {
-        self.graph.shares_across_stages && matches!(entry.job, Job::Record(_))
+        match entry.job {
+            Job::Call { .. } => false,
+            Job::Tick(_) if self.gates.contains_key(&entry.node) => true,
+            Job::Record(_) | Job::Tick(_) => self.graph.shares_across_stages,
+        }
     }
 
     pub fn push(&mut self, stage: usize, entry: Entry) {

@@ -4,6 +4,8 @@
 //! to a later stage by another way waits its turn behind the calls, so that no node there sees a
 //! record, a time or a store that is ahead of them.
 
+use std::collections::BTreeSet;
+
 use super::{Destination, NodePlan, Role, SubTopology};
 
 impl NodePlan {
@@ -18,39 +20,62 @@ impl NodePlan {
     }
 }
 
-/// For each node, whether `test` holds of any node downstream of it.
-fn leads_to(nodes: &[NodePlan], test: impl Fn(&NodePlan) -> bool) -> Vec<bool> {
-    let mut leads = vec![false; nodes.len()];
+/// For each node, those downstream of it, and those of them whose output has passed an async node since.
+fn descendants(nodes: &[NodePlan]) -> Vec<[BTreeSet<usize>; 2]> {
+    let mut all: Vec<[BTreeSet<usize>; 2]> = vec![Default::default(); nodes.len()];
     for (index, node) in nodes.iter().enumerate().rev() {
-        leads[index] = node.children().any(|child| leads[child] || test(&nodes[child]));
+        for child in node.children() {
+            let [mut below, behind_calls] = all[child].clone();
+            below.insert(child);
+            all[index][1].extend(if nodes[child].calls.is_some() { &below } else { &behind_calls });
+            all[index][0].extend(below);
+        }
     }
-    leads
+    all
 }
 
 pub(super) fn assign(sub: &mut SubTopology) {
     let nodes = &mut sub.nodes;
-    if nodes.iter().all(|node| node.calls.is_none()) {
+    let calling = nodes.iter().filter(|node| node.calls.is_some()).count();
+    if calling == 0 {
         return;
     }
-    let feeds_calls = leads_to(nodes, |node| node.calls.is_some());
+    let descendants = descendants(nodes);
+    let parents = |index| {
+        Vec::from_iter((0..index).filter(|&it| nodes[it].children().any(|child| child == index)))
+    };
+    let parents = Vec::from_iter((0..nodes.len()).map(parents));
     let mut changed = true;
     while std::mem::take(&mut changed) {
         for index in 0..nodes.len() {
-            // A node that calls wait for cannot wait for them, whatever it shares.
-            let (node, free) = (&nodes[index], !feeds_calls[index] && nodes[index].calls.is_none());
-            let before = |other: &&NodePlan| {
-                other.children().any(|child| child == index) || (free && node.shares_a_store(other))
-            };
-            let stage = nodes.iter().filter(before).map(NodePlan::exit_stage).max().unwrap_or(0);
+            // A node cannot wait for calls that wait for it. The cap ends any longer circle.
+            let (node, [_, behind_calls]) = (&nodes[index], &descendants[index]);
+            let sharing = (0..nodes.len())
+                .filter(|it| {
+                    node.calls.is_none()
+                        && !behind_calls.contains(it)
+                        && node.shares_a_store(&nodes[*it])
+                })
+                .map(|it| nodes[it].exit_stage().min(calling));
+            let stage = parents[index]
+                .iter()
+                .map(|&it| nodes[it].exit_stage())
+                .chain(sharing)
+                .max()
+                .unwrap_or(0);
             changed |= std::mem::replace(&mut nodes[index].stage, stage) != stage;
         }
     }
-    let minds_time = leads_to(nodes, |node| {
-        node.own_stores().next().is_some()
+    // At a merge, a result could overtake a record of its key that came by the other way.
+    let minds_order = Vec::from_iter(nodes.iter().zip(&parents).map(|(node, parents)| {
+        parents.len() > 1
+            || node.own_stores().next().is_some()
             || matches!(node.role, Role::Sink(Destination::Repartition(_), _))
-    });
-    for (node, minds_time) in nodes.iter_mut().zip(minds_time) {
-        node.calls.iter_mut().for_each(|calls| calls.in_order |= minds_time);
+    }));
+    for (node, [below, _]) in nodes.iter_mut().zip(&descendants) {
+        node.calls
+            .iter_mut()
+            .for_each(|calls| calls.in_order |= below.iter().any(|&it| minds_order[it]));
     }
     sub.stages = nodes.iter().map(NodePlan::exit_stage).max().unwrap_or(0);
     sub.shares_across_stages = nodes.iter().any(|one| {

@@ -12,11 +12,12 @@ use crate::instance::Instance;
 use crate::metadata::Metadata;
 use crate::registry::Sight;
 use crate::round::Role;
+use crate::state::State;
 
 pub(super) async fn answer(instance: &Instance, request: &Request) -> Result<Reply> {
     let (place, _) = Place::named(instance, &request.store)?;
-    if instance.is_closing() {
-        return Err(Error::new(ErrorKind::Closed, "the application is closing or has closed"));
+    if matches!(*instance.state.borrow(), State::Closed | State::Failed) {
+        return Err(Error::new(ErrorKind::Closed, "the application has stopped"));
     }
     if request.partition >= place.partitions(instance) {
         return Err(refused(format!(
@@ -38,6 +39,9 @@ pub(super) async fn answer(instance: &Instance, request: &Request) -> Result<Rep
         // A task is never behind its own changelog, though a standby can be a marker further on.
         let changelog = store.spec().changelog().filter(|_| role == Role::Standby);
         check(&own, &position, |at| inputs.contains(at) || changelog == Some(at))?;
+        if sight.unfinished && !own.at_least.is_empty() {
+            return Err(not_ready(&own, "has yet to commit work that was put off"));
+        }
         Ok(Reply { rows: own.read_from(store, sight.now)?, position })
     };
     match instance.registry.visit(task, role, read).await {

@@ -30,7 +30,6 @@ pub use self::routes::Routes;
 use crate::cluster::Result;
 use crate::instance::Instance;
 use crate::metadata::Metadata;
-use crate::round::Role;
 
 const DEFAULT_ROWS: usize = 10_000;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -204,13 +203,17 @@ impl<S> Query<S> {
 
         // A processor may store any key, so the part that the key hashes to is only the likeliest.
         if parts == Parts::Usual && key.is_some() && reply.rows.is_empty() {
-            for task in instance.registry.live(Role::Active) {
-                if place.task(task.partition) == Some(task) && !partitions.contains(&task.partition)
-                {
-                    let request = Request { partition: task.partition, ..request.clone() };
-                    let part = timeout_at(deadline, local::answer(instance, &request)).await;
-                    let found = part.ok().and_then(Result::ok).filter(|part| !part.rows.is_empty());
-                    reply = reply.merged(found.unwrap_or_default(), &request)?;
+            let here = instance.duties.borrow().active.clone();
+            for partition in here
+                .iter()
+                .filter(|&&it| place.task(it.partition) == Some(it))
+                .map(|it| it.partition)
+            {
+                if reply.rows.is_empty() && !partitions.contains(&partition) {
+                    let part = self
+                        .part(place, Request { partition, ..request.clone() }, deadline)
+                        .await?;
+                    reply = reply.merged(part, &request)?;
                 }
             }
         }

@@ -93,23 +93,23 @@ impl Place {
             let inputs = upstream.iter().flat_map(|&sub| &layout.inputs[sub]);
             upstream.extend(Vec::from_iter(inputs.flat_map(|input| writers(&input.name))));
         }
-        for _ in 1..upstream.len() {
+        let inputs = Vec::from_iter(upstream.iter().flat_map(|&sub| &layout.inputs[sub]));
+        // The store's own sub-topology is among these if records come back to it, as in a foreign-key join.
+        let feeding = BTreeSet::from_iter(inputs.iter().flat_map(|input| writers(&input.name)));
+        for _ in 0..inputs.iter().filter(|input| input.repartition).count() {
             let mut passed = BTreeSet::new();
             for (at, offset) in Vec::from_iter(wave.entries()) {
-                if let Some(sub) =
-                    reader(&at.topic).filter(|sub| *sub != own && upstream.contains(sub))
-                {
+                if let Some(sub) = reader(&at.topic).filter(|sub| feeding.contains(sub)) {
                     await_commit(instance, at, offset).await?;
                     passed.insert(sub);
                 }
             }
             wave = Position::default();
-            let inputs = Vec::from_iter(upstream.iter().flat_map(|&sub| &layout.inputs[sub]));
-            for input in inputs {
+            for input in &inputs {
                 let fed = writers(&input.name).iter().any(|sub| passed.contains(sub));
                 for partition in 0..if fed { input.partitions } else { 0 } {
                     let at = TopicPartition::new(&*input.name, partition);
-                    wave.advance(&at, instance.cluster.extent(&at).await?.end);
+                    wave.advance(&at, end_of(instance, &at).await?);
                 }
             }
             all.merge(&wave);
@@ -128,5 +128,14 @@ async fn await_commit(instance: &Instance, at: TopicPartition, offset: i64) -> R
             _ => instance.commit_wanted.notify_one(),
         }
         sleep(RETRY_INTERVAL).await;
+    }
+}
+
+async fn end_of(instance: &Instance, at: &TopicPartition) -> Result<i64> {
+    loop {
+        match instance.cluster.extent(at).await {
+            Err(error) if is_transient(&error) => sleep(RETRY_INTERVAL).await,
+            extent => return Ok(extent?.end),
+        }
     }
 }

@@ -15,22 +15,28 @@ use self::rows::Rows;
 use crate::range::KeyRange;
 
 /// What a row costs in the hash table and in the order.
-const INDEX_BYTES: usize = 14;
+const INDEX_BYTES: usize = 20;
 
 /// All layers hash alike, so that a read hashes its key once.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
 /// A key with its hash.
 #[derive(Clone, Copy)]
-pub(crate) struct Hashed<'a>(&'a [u8], u64);
+pub(crate) struct Hashed<'a>(&'a [u8], u32);
 
 impl<'a> Hashed<'a> {
     #[inline]
     pub fn new(key: &'a [u8]) -> Self {
         let mut hasher = HASHER.build_hasher();
         hasher.write(key);
-        Self(key, hasher.finish())
+        Self(key, hasher.finish() as u32)
     }
+}
+
+/// The table takes a bucket from the low bits and a tag from the high ones.
+#[inline]
+fn widened(hash: u32) -> u64 {
+    u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// A key and its value. `None` is a tombstone, which hides the key in the layers below.
@@ -39,7 +45,8 @@ pub(crate) type Write<'a> = (&'a [u8], Option<&'a [u8]>);
 #[derive(Default)]
 pub(crate) struct Layer {
     rows: Rows,
-    table: HashTable<u32>,
+    /// Each row's number and hash. Without the hash, growing would read every key, and stall its task.
+    table: HashTable<(u32, u32)>,
     /// Built by the first scan, so that a store that is never scanned pays only for hashing.
     order: OnceLock<Order>,
 }
@@ -48,7 +55,9 @@ impl Layer {
     /// The number of the key's row.
     #[inline]
     pub fn find(&self, Hashed(key, hash): Hashed<'_>) -> Option<u32> {
-        self.table.find(hash, |&id| self.rows.key(id) == key).copied()
+        self.table
+            .find(widened(hash), |&(id, it)| it == hash && self.rows.key(id) == key)
+            .map(|it| it.0)
     }
 
     /// `Some(None)` if the key is deleted here, `None` if this layer says nothing of it.
@@ -61,13 +70,14 @@ impl Layer {
     #[inline]
     pub fn put(&mut self, Hashed(key, hash): Hashed<'_>, value: Option<&[u8]>) -> u32 {
         let rows = &mut self.rows;
-        match self.table.entry(hash, |&id| rows.key(id) == key, |&id| Hashed::new(rows.key(id)).1) {
+        let same = |&(id, it): &(u32, u32)| it == hash && rows.key(id) == key;
+        match self.table.entry(widened(hash), same, |&(_, it)| widened(it)) {
             Entry::Occupied(found) => {
-                rows.replace(*found.get(), key, value);
-                *found.get()
+                rows.replace(found.get().0, key, value);
+                found.get().0
             }
             Entry::Vacant(vacant) => {
-                let id = *vacant.insert(rows.push(key, value)).get();
+                let id = vacant.insert((rows.push(key, value), hash)).get().0;
                 if let Some(order) = self.order.get_mut() {
                     order.insert(rows, id);
                 }

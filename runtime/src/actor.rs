@@ -20,7 +20,7 @@ use crate::config::Guarantee;
 use crate::copies;
 use crate::instance::Instance;
 use crate::meters;
-use crate::pace::SLICE;
+use crate::pace::{Pace, SLICE};
 use crate::registry::Sight;
 use crate::restore::Restore;
 use crate::round::{Order, Role, ordered};
@@ -36,9 +36,9 @@ const MOST_OUTPUT: usize = 2 << 20;
 /// How long a commit waits for a task's calls. No more than a quarter of the shortest transaction.
 const CALL_PATIENCE: Duration = Duration::from_millis(250);
 
-/// The cached changes that are released in one turn. After `MOST_RELEASES` turns the rest go in one,
-/// which also finds a callback that keeps causing more.
-const RELEASE_SLICE: usize = 2000;
+/// The rows that a cache releases, or that a commit moves on, in one turn.
+const SLICE_ROWS: usize = 2000;
+/// After this many turns a cache releases the rest in one, which finds a callback that keeps causing more.
 const MOST_RELEASES: usize = 1000;
 
 /// A task's stores and file, which stay with the instance from one round to the next.
@@ -225,9 +225,8 @@ impl Actor {
                 command = self.commands.recv() => match command {
                     Some(ToTask::Barrier { last }) => self.meet_barrier(last),
                     Some(ToTask::Committed(ends)) => {
-                        let turn = pace.turn().await;
+                        Self::commit_in_turns(self.task.state_mut(), &pace).await;
                         self.committed(ends.as_deref());
-                        turn.end().await;
                     }
                     None => return Ok(()),
                 },
@@ -370,7 +369,7 @@ impl Actor {
         let Some(deadline) = self.barrier else { return Ok(()) };
         if !self.task.has_calls()
             && self.releases < MOST_RELEASES
-            && !self.task.release_caches(RELEASE_SLICE)?
+            && !self.task.release_caches(SLICE_ROWS)?
         {
             self.releases += 1;
             return Ok(());
@@ -400,6 +399,17 @@ impl Actor {
         self.outbox.push_back(ToWriter::Sealed { task: self.id, epoch, last });
         (self.asked_for_commit, self.barrier) = (false, None);
         Ok(())
+    }
+
+    async fn commit_in_turns(state: &mut TaskState, pace: &Pace) {
+        for store in &mut state.stores {
+            let mut more = true;
+            while more {
+                let turn = pace.turn().await;
+                more = store.commit_rows(SLICE_ROWS);
+                turn.end().await;
+            }
+        }
     }
 
     fn committed(&mut self, ends: Option<&HashMap<TopicPartition, i64>>) {

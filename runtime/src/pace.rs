@@ -1,8 +1,8 @@
-//! Keeps the application a good guest: after about a millisecond of its work, the runtime gets to
+//! Keeps the application a good guest: after half a millisecond of its work, the runtime gets to
 //! its timers, its sockets and the service's own tasks.
 //!
 //! tokio looks at timers only when every task that was ready has yielded. So on a runtime with one
-//! thread the actors take turns, or each of them would add its millisecond to a timer's delay.
+//! thread the actors take turns, or each of them would add its slice to a timer's delay.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-pub(crate) const SLICE: Duration = Duration::from_millis(1);
+pub(crate) const SLICE: Duration = Duration::from_micros(500);
 
 /// The work that has been done since the last yield.
 #[derive(Default)]

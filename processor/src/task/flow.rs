@@ -106,7 +106,10 @@ impl Env {
 
     #[inline]
     pub fn forget_record(&mut self) {
-        (self.origin, self.provenance) = (None, Provenance::default());
+        (self.origin, self.provenance.bytes) = (None, 0);
+        if self.provenance.original.is_some() || self.provenance.span.is_some() {
+            self.provenance = Provenance::default();
+        }
     }
 
     pub fn scene(&self) -> Scene {

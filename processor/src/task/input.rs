@@ -4,7 +4,7 @@ use std::time::Duration;
 use millbeck_core::{Batch, RawRecord, Timestamp};
 
 use super::dead_letter::Original;
-use super::flow::{Flow, Halted, Provenance};
+use super::flow::{Flow, Halted};
 
 /// How far a task has got in one input partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,7 +49,9 @@ pub(crate) struct Input {
     cursor: usize,
     /// The offset and timestamp of the record that `reader` holds.
     head: Option<(i64, Timestamp)>,
-    provenance: Provenance,
+    head_bytes: usize,
+    /// The head as it was read, if there is a dead-letter topic.
+    original: Option<Arc<Original>>,
     position: Position,
     /// Since when the task has been waiting for this partition, which has no lag.
     idle_since: Option<Timestamp>,
@@ -70,7 +72,8 @@ impl Input {
             fetched: Fetched::default(),
             cursor: 0,
             head: None,
-            provenance: Provenance::default(),
+            head_bytes: 0,
+            original: None,
             position,
             idle_since: None,
         }
@@ -123,11 +126,10 @@ impl Input {
         // A client can deliver an offset twice.
         if offset >= self.position.offset {
             flow.env.origin = Some((index, offset));
-            self.provenance.bytes =
-                raw.key.map_or(0, <[u8]>::len) + raw.value.map_or(0, <[u8]>::len);
+            self.head_bytes = raw.key.map_or(0, <[u8]>::len) + raw.value.map_or(0, <[u8]>::len);
             if flow.env.settings.dead_letter_topic.is_some() {
-                self.provenance.original = Some(Arc::new(Original::new((index, offset), &raw)));
-                flow.env.provenance = self.provenance.clone();
+                self.original = Some(Arc::new(Original::new((index, offset), &raw)));
+                flow.env.provenance.original = self.original.clone();
             }
             let timestamp = self.reader.load(flow, raw, self.position.partition_time)?;
             if timestamp.is_none() && flow.env.serde_retry.is_some() {
@@ -146,7 +148,10 @@ impl Input {
     pub fn process_head(&mut self, flow: &mut Flow<'_>, index: usize) -> Result<(), Halted> {
         let Some((offset, timestamp)) = self.head.take() else { return Ok(()) };
         flow.env.origin = Some((index, offset));
-        flow.env.provenance = std::mem::take(&mut self.provenance);
+        flow.env.provenance.bytes = self.head_bytes;
+        if let Some(original) = self.original.take() {
+            flow.env.provenance.original = Some(original);
+        }
         flow.env.stream_time = flow.env.stream_time.max(Some(timestamp));
         self.reader.emit(flow)?;
         let partition_time = self.position.partition_time.max(Some(timestamp));

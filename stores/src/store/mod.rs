@@ -63,6 +63,8 @@ struct Epoch {
     journal: Batch<()>,
     /// Log records behind these writes, where that is not one for each row.
     records: usize,
+    /// The rows that a commit has moved on so far.
+    applied: usize,
 }
 
 impl Epoch {
@@ -301,10 +303,23 @@ impl ByteStore {
         self.logged()
     }
 
+    /// Does the work of [`commit`](Self::commit) for so many rows, and tells whether any are left.
+    /// Nothing may read the store from then until that call.
+    pub fn commit_rows(&mut self, rows: usize) -> bool {
+        let mut sealed = mem::take(&mut self.sealed);
+        let end = sealed.applied.saturating_add(rows).min(sealed.layer.len());
+        for row in mem::replace(&mut sealed.applied, end)..end {
+            let (key, value) = sealed.layer.row(row as u32);
+            self.apply(key, value);
+        }
+        self.sealed = sealed;
+        end < self.sealed.layer.len()
+    }
+
     /// Makes the sealed epoch permanent.
     pub fn commit(&mut self) {
+        self.commit_rows(usize::MAX);
         let mut sealed = mem::take(&mut self.sealed);
-        sealed.layer.iter().for_each(|(key, value)| self.apply(key, value));
         self.count_committed(self.sealed_progress, sealed.load().records);
         sealed.layer.clear();
         self.sealed = Epoch { layer: sealed.layer, ..Epoch::default() };

@@ -65,6 +65,11 @@ pub(crate) async fn track(instance: &Instance) -> Infallible {
         } else {
             State::Restoring
         };
+        // New tasks can be ready before this has run, and the listener should not depend on that race.
+        let was_waiting = *instance.state.borrow() == State::Rebalancing;
+        if was_waiting && state == State::Running && !running.is_empty() {
+            enter(instance, State::Restoring);
+        }
         enter(instance, state);
         tokio::select! {
             _ = duties.changed() => {}

@@ -259,3 +259,48 @@ async fn a_result_does_not_overtake_a_record_of_its_key_that_went_around_the_cal
     let (output, _) = outcome(&mut TestDriver::new(&topology).unwrap(), &records).await;
     assert_eq!(output, ["j=50", "k=direct", "k=1"]);
 }
+
+/// Sends each record's origin to its branch.
+struct Whence(millbeck::Branch<Text>);
+
+impl AsyncProcessor for Whence {
+    type In = Text;
+    type Out = Text;
+
+    async fn process(&self, ctx: &AsyncContext<Self>, record: Text) -> Result<()> {
+        sleep(ms(1)).await;
+        let origin = ctx.origin().unwrap();
+        let place = format!("{} {} {}", ctx.task(), origin.topic, origin.offset);
+        ctx.forward_to(self.0, record.with_value(place))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_knows_its_origin_and_can_forward_to_one_child() {
+    let mut builder = Topology::builder();
+    let source = builder.source("in", Utf8, Utf8);
+    let mut node = builder.processor("whence", source);
+    let (branch, chosen) = node.branch();
+    let main = node.build_async(Calls::up_to(2), move || Whence(branch));
+    builder.sink("out", chosen, Utf8, Utf8);
+    builder.sink("main", main, Utf8, Utf8);
+    let mut driver = TestDriver::new(&builder.build().unwrap()).unwrap();
+    assert_eq!(outcome(&mut driver, &[("a", ""), ("a", "")]).await.0, ["a=0_0 in 0", "a=0_0 in 1"]);
+    assert_eq!(driver.read(&topic("main")).unwrap(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_async_processor_with_its_store_fits_in_a_chain() {
+    let topology = dsl(|builder, input| {
+        let store = builder.store(counts_store());
+        let tallied = input.process_async("tally", Calls::up_to(2), move |node| {
+            let counts = node.attach(&store);
+            move || Tally(counts)
+        });
+        tallied.with_key_serde(Utf8).with_value_serde(Utf8).to("out");
+    });
+    assert_eq!(
+        outcome(&mut TestDriver::new(&topology).unwrap(), &[("a", "5")]).await.0,
+        ["a=1,2@1"]
+    );
+}

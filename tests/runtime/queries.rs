@@ -21,6 +21,7 @@ use crate::topologies::*;
 on_both_clusters!(
     every_kind_of_store_answers_alike_here_and_through_another_instance,
     answers_are_committed_and_a_position_makes_a_client_read_its_own_write,
+    a_key_that_is_not_in_its_usual_partition_is_found_if_the_query_says_so,
     a_position_covers_the_round_trip_of_a_foreign_key_join,
     a_part_that_is_elsewhere_is_an_error_unless_a_standby_may_answer,
     hops_pass_through_middleware_and_reach_only_exposed_stores,
@@ -221,6 +222,31 @@ async fn answers_are_committed_and_a_position_makes_a_client_read_its_own_write(
     assert_eq!(counts.clone().limit(100_001).range(..).await.unwrap_err().kind(), ErrorKind::Query);
     application.close().await.unwrap();
     assert_eq!(counts.get(&key).await.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+async fn a_key_that_is_not_in_its_usual_partition_is_found_if_the_query_says_so(bed: Bed) {
+    let (input, key) = (bed.topic("in", 2).await, "k".to_owned());
+    let (mut builder, wrong) = (Topology::builder(), 1 - partition_for_key(b"k", 2));
+    let (store, source) = (builder.store(counts_store()), builder.source(&*input, Utf8, Utf8));
+    let astray = millbeck::Repartition::named("moved").partitioner(move |_, _| wrong);
+    let moved = builder.repartition(astray, source, Utf8, Utf8);
+    let _ = count(&mut builder, moved, &store);
+    let topology = builder.build().unwrap();
+    bed.produce(&input, [raw("k", "", 1)]).await;
+    let a = serve(&bed, "a", &topology, |routes| routes.expose(&store)).await;
+    within(a.application.drain()).await.unwrap();
+    assert_eq!(a.routes.store(&store).get(&key).await.unwrap().value, Some(1));
+    let b = serve(&bed, "b", &topology, |routes| routes.expose(&store)).await;
+    await_sharing(&[&a.application, &b.application], 4).await;
+    for counts in [a.routes.store(&store), b.routes.store(&store)] {
+        let found = async |query: millbeck::Query<Counts>| {
+            query.get(&key).await.map(|it| it.value).map_err(|it| it.kind())
+        };
+        assert_eq!(found(counts.clone().in_any_partition()).await, Ok(Some(1)));
+        assert_eq!(found(counts.clone().in_partition(wrong)).await, Ok(Some(1)));
+        assert_eq!(found(counts.clone().in_partition(1 - wrong)).await, Ok(None));
+        assert_eq!(found(counts.in_partition(2)).await, Err(ErrorKind::Query));
+    }
 }
 
 async fn a_position_covers_the_round_trip_of_a_foreign_key_join(bed: Bed) {

@@ -64,7 +64,9 @@ impl Topics {
             let names: Vec<String> = missing.iter().map(|spec| spec.name.clone()).collect();
             tracing::info!("creating the internal topics {}", names.join(", "));
             cluster.create_topics(missing).await?;
-            found.extend(cluster.describe(names).await?);
+            found.extend(
+                describe_expecting(cluster, names.clone(), &names.into_iter().collect()).await?,
+            );
             if let Some(spec) = specs.clone().find(|spec| !found.contains_key(&spec.name)) {
                 return Err(not_visible(&spec.name));
             }
@@ -152,7 +154,7 @@ pub(crate) async fn ensure_control(instance: &Instance) -> Result<(TopicPartitio
         let layout = instance.layout();
         let specs = layout.internal.iter().map(|topic| &topic.spec);
         cluster.create_topics(specs.filter(|spec| spec.name == name).cloned().collect()).await?;
-        found = cluster.describe(vec![name.clone()]).await?;
+        found = describe_expecting(&**cluster, vec![name.clone()], &[name.clone()].into()).await?;
     }
     let info = found.get(&name).ok_or_else(|| not_visible(&name))?;
     Ok((TopicPartition::new(name, 0), info.id))

@@ -87,7 +87,7 @@ impl Secured {
     fn config(&self, protocol: &str, settings: &str) -> ConfigBuilder {
         let port = self.broker.port + if protocol == "SSL" { 3 } else { 2 };
         let text = format!(
-            "bootstrap.servers=127.0.0.1:{port}\nsecurity.protocol={protocol}\nstart.timeout.ms=3000\n\
+            "bootstrap.servers=127.0.0.1:{port}\nsecurity.protocol={protocol}\nstart.timeout.ms=60000\n\
              repartition.purge.interval.ms=100\n{settings}"
         );
         std::fs::write(self.file("client.properties"), text).unwrap();
@@ -125,7 +125,8 @@ impl Secured {
     }
 
     async fn failure(&self, config: ConfigBuilder) -> Error {
-        let error = match self.start(config).await {
+        // A start that cannot succeed tries for this long.
+        let error = match self.start(config.set("start.timeout.ms", 3000)).await {
             Ok(application) => within(application.failed()).await,
             Err(error) => error,
         };

@@ -115,6 +115,15 @@ impl StreamsBuilder {
         self.graph.edit(|graph| graph.topology.global_store(topic, store))
     }
 
+    /// Gives a store or an internal topic another name than the one that its operator makes for it,
+    /// such as one that Kafka Streams generated. Both are written as [`Topology::describe`] shows them:
+    /// with no `<application.id>-` in front, and a store with no `-changelog`.
+    ///
+    /// A name that nothing has is a mistake, whose message lists those that there are.
+    pub fn rename(&self, from: &str, to: &str) {
+        self.graph.edit(|graph| graph.topology.rename(from, to));
+    }
+
     /// Optimizes the graph, and makes the topology. Pass `config.optimization()`, or
     /// [`Optimization::NONE`]. The error names each mistake and its operator.
     pub fn build(self, optimization: Optimization) -> Result<Topology, Error> {

@@ -23,6 +23,7 @@ pub(crate) struct StoreOptions {
     home: Home,
     /// `None` with no changelog.
     changelog: Option<Vec<(String, String)>>,
+    copartitioned: bool,
     pub cached: bool,
     pub retention: Option<Duration>,
     pub history: Option<Duration>,
@@ -31,7 +32,15 @@ pub(crate) struct StoreOptions {
 impl StoreOptions {
     pub fn named(name: String) -> Self {
         let (home, changelog) = (Home::File, Some(Vec::new()));
-        Self { name, home, changelog, cached: true, retention: None, history: None }
+        Self {
+            name,
+            home,
+            changelog,
+            copartitioned: true,
+            cached: true,
+            retention: None,
+            history: None,
+        }
     }
 
     /// Gives a store of any kind its home and its changelog.
@@ -41,6 +50,7 @@ impl StoreOptions {
             Home::Memory => store.in_memory(),
             Home::Backend(open) => store.backend(move |part| open(part)),
         };
+        let store = if self.copartitioned { store } else { store.without_copartitioning() };
         let Some(settings) = &self.changelog else { return store.without_changelog() };
         settings.iter().fold(store, |store, (key, value)| store.changelog_config(key, value))
     }
@@ -103,6 +113,12 @@ impl<V, VS> Materialized<V, VS> {
     /// As [`StoreBuilder::changelog_config`].
     pub fn changelog_config(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.options.changelog.get_or_insert_default().push((key.into(), value.into()));
+        self
+    }
+
+    /// As [`StoreBuilder::without_copartitioning`]. Java allows that for an aggregate of merged streams.
+    pub fn without_copartitioning(mut self) -> Self {
+        self.options.copartitioned = false;
         self
     }
 

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use millbeck_core::TopicPartition;
+use millbeck_core::{Headers, TopicPartition};
 
 use crate::backend::OpenBackend;
 use crate::layout::Layout;
@@ -42,6 +42,8 @@ pub struct StoreSpec {
     pub log: Log,
     /// Whether a watcher sees a key's changes within an epoch as one.
     pub cached: bool,
+    /// What each changelog record that has a value carries.
+    pub log_headers: Headers,
 }
 
 impl StoreSpec {

@@ -33,7 +33,14 @@ impl Folder {
 
     fn open_as(&self, shape: Shape, verify: bool) -> Result<Open, Error> {
         let (name, layout) = ("counts".into(), Layout::plain(shape));
-        let spec = StoreSpec { name, layout, home: Home::File, log: Log::None, cached: false };
+        let spec = StoreSpec {
+            name,
+            layout,
+            home: Home::File,
+            log: Log::None,
+            cached: false,
+            log_headers: Default::default(),
+        };
         let options = FileOptions { cache_bytes: 1 << 20, verify };
         let (storage, saved) = Storage::open(&self.0, TASK, options, std::slice::from_ref(&spec))?;
         let mut state = TaskState::new([spec]);

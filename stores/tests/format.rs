@@ -42,6 +42,7 @@ fn specs() -> Vec<StoreSpec> {
         home: Home::File,
         log: Log::None,
         cached: false,
+        log_headers: Default::default(),
     };
     layouts.map(spec).into()
 }

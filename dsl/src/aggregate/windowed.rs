@@ -158,7 +158,7 @@ fn lower<K: Data, V: Data, A: Data>(
     keys: AnySerde<K>,
     windowing: Windowing,
     emit: Emit,
-    fold: Fold<K, V, A>,
+    mut fold: Fold<K, V, A>,
 ) {
     let Some(options) = cx.tables().store(cx.id()) else { return };
     let (name, values, input) = (&options.name, fold.serde.known(), cx.input(0));
@@ -197,6 +197,8 @@ fn lower<K: Data, V: Data, A: Data>(
         }
     };
     let (late, late_records) = wants_late.then(|| node.branch()).unzip();
+    // Java keeps its progress under the store's name, which `rename` may have changed.
+    fold.store.name = store.name().into();
     let aggregator = Aggregator::new(fold, keys, windowing, emit, sums, late);
     let updates = node.build(move || aggregator.clone());
     cx.output(updates);

@@ -260,7 +260,10 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
         let Some(Unmatched { records, next_look, earliest, .. }) = self.unmatched else {
             return Ok(());
         };
-        if next_look.get(ctx).is_some_and(|moment| is_open(self, moment, from_left)) {
+        // Java commits our memos again unchanged, so one that says "nothing waits" is checked once.
+        let trusted = |&moment: &Millis| moment < i64::MAX.into() || earliest != [0; 2];
+        if next_look.get(ctx).filter(trusted).is_some_and(|moment| is_open(self, moment, from_left))
+        {
             return Ok(());
         }
         let start = |moment: Millis| place(at(moment), false, &[]);

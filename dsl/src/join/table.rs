@@ -123,6 +123,25 @@ struct Waiting<V> {
     earliest: Millis,
 }
 
+impl<V: Data> Waiting<V> {
+    /// Java numbers its records without telling us, so a number may be taken.
+    fn free_place(
+        &self,
+        ctx: &mut Context<'_, impl Processor>,
+        moment: Millis,
+        key: &[u8],
+    ) -> Result<Vec<u8>> {
+        loop {
+            let sequence = (self.sequence.get(ctx).unwrap_or(0) + 1) & Millis::from(i32::MAX);
+            self.sequence.set(ctx, sequence);
+            let place = [&time_prefix(moment), key, &(sequence as u32).to_be_bytes()].concat();
+            if ctx.store(self.records).get(&place)?.is_none() {
+                return Ok(place);
+            }
+        }
+    }
+}
+
 /// What each key in the buffer starts with.
 fn time_prefix(moment: Millis) -> Vec<u8> {
     [&[0][..], &at(moment).as_millis().to_be_bytes()].concat()
@@ -205,16 +224,10 @@ impl<K: Data, V: Data, W: Data, R: Data> Processor for TableJoin<K, V, W, R> {
         if moment < due {
             return self.join_now(ctx, record);
         }
-        let sequence = (waiting.sequence.get(ctx).unwrap_or(0) + 1) & Millis::from(i32::MAX);
-        waiting.sequence.set(ctx, sequence);
-        let place = [
-            time_prefix(moment),
-            encoded(&self.serdes.0, &record.key)?,
-            (sequence as u32).to_be_bytes().into(),
-        ];
+        let place = waiting.free_place(ctx, moment, &encoded(&self.serdes.0, &record.key)?)?;
         let mut held = Held::like(&record, ctx.origin());
         held.new = Some(record.value);
-        ctx.store(waiting.records).put(&place.concat(), &held)?;
+        ctx.store(waiting.records).put(&place, &held)?;
         waiting.earliest = waiting.earliest.min(moment);
         self.release(ctx, due)
     }

@@ -11,7 +11,7 @@ use super::{Lookup, Table, Update, finish_table};
 use crate::data::{AnySerde, Data, HasSerde, Millis, at, encoded, span, time};
 use crate::graph::Role;
 use crate::step::Kept;
-use crate::wire::{Held, HeldSerde};
+use crate::wire::{HELD_VERSION, Held, HeldSerde};
 
 /// After this many results a commit may come, so that any number of them fits in the memory budget.
 const RESULTS_PER_CALL: usize = 1000;
@@ -77,7 +77,8 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
             }
             let serde = || HeldSerde { value: value.clone(), padded: false };
             let store =
-                StoreBuilder::timers(&format!("{}-store", buffer.name), key.clone(), serde());
+                StoreBuilder::timers(&format!("{}-store", buffer.name), key.clone(), serde())
+                    .changelog_header(HELD_VERSION.0, HELD_VERSION.1);
             let (store, input) = (cx.topology.store(store), cx.input(0));
             let mut node = cx.processor("", input);
             let held = node.attach(&store);

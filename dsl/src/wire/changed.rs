@@ -9,6 +9,9 @@ use crate::table::Update;
 const OLD_ONLY: u8 = 0;
 const NEW_ONLY: u8 = 1;
 const BOTH: u8 = 2;
+/// Added to those, when a byte before says whether the change is its key's latest. Java reads
+/// that form and does not write it yet.
+const FLAGGED: u8 = 3;
 
 /// What a regrouped table sends through its repartition topic: a value to add, one to subtract, or both.
 pub(crate) struct Changed<V>(pub AnySerde<V>);
@@ -30,17 +33,22 @@ impl<V: Data> Serde for Changed<V> {
     }
 
     fn deserialize(&self, bytes: &[u8]) -> Result<Update<V>> {
-        let (new, old) = match bytes.split_last().context("a change is empty")? {
-            (&OLD_ONLY, old) => (None, Some(old)),
-            (&NEW_ONLY, new) => (Some(new), None),
-            (&BOTH, both) => {
-                let (length, used) = i32::decode_var(both).context("a change has no length")?;
-                let mut rest = &both[used..];
+        let (format, values, latest) = match bytes {
+            [values @ .., format @ ..FLAGGED] => (*format, values, true),
+            [values @ .., latest, format @ (FLAGGED..)] => (format - FLAGGED, values, *latest != 0),
+            _ => bail!("a change is too short"),
+        };
+        let (new, old) = match format {
+            OLD_ONLY => (None, Some(values)),
+            NEW_ONLY => (Some(values), None),
+            BOTH => {
+                let (length, used) = i32::decode_var(values).context("a change has no length")?;
+                let mut rest = &values[used..];
                 (take(&mut rest, length)?, Some(rest))
             }
-            (other, _) => bail!("a change is in the unknown format {other}"),
+            other => bail!("a change is in the unknown format {}", other + FLAGGED),
         };
         let decode = |value: Option<&[u8]>| value.map(|it| self.0.deserialize(it)).transpose();
-        Ok(Update { new: decode(new)?, old: decode(old)?, latest: true })
+        Ok(Update { new: decode(new)?, old: decode(old)?, latest })
     }
 }

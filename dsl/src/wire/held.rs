@@ -1,4 +1,4 @@
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use bytes::{Buf, BufMut};
 use millbeck_core::{Headers, Record, Serde, Timestamp};
 use millbeck_processor::Origin;
@@ -6,6 +6,8 @@ use millbeck_processor::Origin;
 use super::{put_sized, take, take_sized};
 use crate::data::{AnySerde, Data, encoded};
 
+/// The header without which Java would read a suppress buffer's changelog in its oldest format.
+pub(crate) const HELD_VERSION: (&str, [u8; 1]) = ("v", [3]);
 const SAME_AS_PRIOR: i32 = -2;
 
 /// A record that waits in a buffer.
@@ -67,7 +69,15 @@ impl<V: Data> Serde for HeldSerde<V> {
         Ok(())
     }
 
-    fn deserialize(&self, mut rest: &[u8]) -> Result<Held<V>> {
+    fn deserialize(&self, bytes: &[u8]) -> Result<Held<V>> {
+        self.read(bytes).context(
+            "a buffered record cannot be read: if Kafka Streams 2.3 or older wrote it, let Java give it out first",
+        )
+    }
+}
+
+impl<V: Data> HeldSerde<V> {
+    fn read(&self, mut rest: &[u8]) -> Result<Held<V>> {
         let text =
             |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();
         let (timestamp, offset) =
@@ -84,6 +94,7 @@ impl<V: Data> Serde for HeldSerde<V> {
         };
         let decode = |bytes: Option<&[u8]>| bytes.map(|it| self.value.deserialize(it)).transpose();
         let (prior, old, new) = (decode(prior)?, decode(old)?, decode(take_sized(&mut rest)?)?);
+        ensure!(rest.len() == 8 * usize::from(self.padded), "it has the wrong length");
         Ok(Held { timestamp, headers, origin, prior, old, new })
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use bytes::{Buf, BufMut};
 
 pub(crate) use self::changed::Changed;
-pub(crate) use self::held::{Held, HeldSerde};
+pub(crate) use self::held::{HELD_VERSION, Held, HeldSerde};
 pub(crate) use self::subscription::{
     Instruction, Response, ResponseSerde, Subscription, SubscriptionSerde, fingerprint,
 };

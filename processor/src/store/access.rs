@@ -197,7 +197,7 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
         let key = encode_key(codec, key, key_buffer)?;
         let value =
             value.map(|value| codec.encode_value(value, value_buffer)).transpose()?.flatten();
-        let size = Layout::logged_size(key, value);
+        let size = store.spec().logged_size(key, value);
         match store.spec().changelog() {
             Some(changelog) => check_size(size, &changelog.topic, access.tools.max_record_bytes)?,
             None => ensure!(

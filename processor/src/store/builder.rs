@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use millbeck_core::{Codec, Serde};
+use millbeck_core::{Codec, Headers, Serde};
 use millbeck_stores::{Backend, Home, Layout, Shape, StorePart, Ttl};
 
 use super::timers::WithDue;
@@ -155,6 +155,7 @@ impl<S: 'static> StoreBuilder<S> {
             backing: Backing::Changelog(BTreeMap::new()),
             copartitioned: true,
             logged_last: false,
+            log_headers: Headers::new(),
             id: Id::fresh(),
             kind: kind_of::<S>(),
             home: Home::File,
@@ -213,6 +214,12 @@ impl<S: 'static> StoreBuilder<S> {
         self
     }
 
+    /// Puts a header on each changelog record that has a value, for another reader of that topic.
+    pub fn changelog_header(mut self, name: &str, value: impl Into<Vec<u8>>) -> Self {
+        self.0.plan.log_headers.push(name, value);
+        self
+    }
+
     /// Restores the store from an input of its task, up to the committed offset, and gives it no
     /// changelog. Its processors must put each of that topic's records as it is, and nothing else.
     pub fn restored_from(mut self, topic: &str) -> Self {
@@ -234,7 +241,8 @@ impl<S: 'static> StoreBuilder<S> {
         self
     }
 
-    pub(crate) fn finish(self) -> Store<S> {
+    pub(crate) fn finish(mut self, name: impl FnOnce(&str) -> String) -> Store<S> {
+        self.0.plan.name = name(&self.0.plan.name).into();
         self.0
     }
 
@@ -273,6 +281,13 @@ impl<S> Store<S> {
 /// A [`Store`] whose kind is forgotten, for [`attach_any`](crate::topology::ProcessorBuilder::attach_any).
 #[derive(Clone, Debug)]
 pub struct AnyStore(pub(crate) Id, pub(crate) Arc<str>);
+
+impl AnyStore {
+    /// The store's name.
+    pub fn name(&self) -> &str {
+        &self.1
+    }
+}
 
 impl<S> From<&Store<S>> for AnyStore {
     fn from(store: &Store<S>) -> Self {

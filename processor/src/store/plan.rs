@@ -2,7 +2,7 @@ use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use millbeck_core::{Codec, TopicPartition};
+use millbeck_core::{Codec, Headers, TopicPartition};
 use millbeck_stores::{Home, Layout, Log, Shape, StoreSpec};
 
 use crate::task::TaskSettings;
@@ -38,6 +38,7 @@ pub struct StorePlan {
     pub(crate) home: Home,
     pub(crate) cached: bool,
     pub(crate) logged_last: bool,
+    pub(crate) log_headers: Headers,
     /// Whether a serde writes nothing but null, so that every put would fail or delete.
     pub(crate) always_null: bool,
     pub(crate) codec: Arc<dyn Any + Send + Sync>,
@@ -74,6 +75,7 @@ impl StorePlan {
             home: self.home.clone(),
             log,
             cached: self.cached && settings.record_cache && !duplicates,
+            log_headers: self.log_headers.clone(),
         }
     }
 

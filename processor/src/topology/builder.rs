@@ -6,6 +6,7 @@ use regex::Regex;
 
 use super::compile::{Draft, compile};
 use super::node::Outlet;
+use super::renames::Renames;
 use super::source::Wanted;
 use super::{
     Branch, Destination, Id, MAIN_PORT, Node, OffsetReset, Repartition, Role, Sink, Source,
@@ -22,17 +23,29 @@ use crate::store::{
 pub struct TopologyBuilder {
     nodes: Vec<Draft>,
     stores: Vec<StorePlan>,
+    renames: Renames,
     mistakes: Vec<String>,
 }
 
 impl TopologyBuilder {
     pub(crate) fn new() -> Self {
-        Self { nodes: Vec::new(), stores: Vec::new(), mistakes: Vec::new() }
+        Self {
+            nodes: Vec::new(),
+            stores: Vec::new(),
+            renames: Renames::default(),
+            mistakes: Vec::new(),
+        }
+    }
+
+    /// Gives another name to a store or a repartition topic that is added later. The DSL offers it.
+    #[doc(hidden)]
+    pub fn rename(&mut self, from: &str, to: &str) {
+        self.mistakes.extend(self.renames.add(from, to).err());
     }
 
     /// Registers a store. Processors that [attach](ProcessorBuilder::attach) it share its contents.
     pub fn store<S: StoreKind>(&mut self, store: StoreBuilder<S>) -> Store<S> {
-        let store = store.finish();
+        let store = store.finish(|name| self.renames.apply(name));
         self.check_name("store name", store.name());
         self.stores.push(store.plan().clone());
         store
@@ -155,7 +168,7 @@ impl TopologyBuilder {
         key: impl Serde<Item = K>,
         value: impl Serde<Item = V>,
     ) -> Node<Record<K, V>> {
-        let Repartition { name, partitions, sink } = repartition.into();
+        let Repartition { name, partitions, sink } = repartition.into().renamed(&mut self.renames);
         self.check_name("repartition name", &name);
         if partitions == Some(0) {
             self.mistakes.push(format!("the repartition {name:?} needs at least one partition"));
@@ -182,7 +195,7 @@ impl TopologyBuilder {
         key: impl Serde<Item = K>,
         value: impl Serde<Item = V>,
     ) {
-        let Repartition { name, sink, .. } = repartition.into();
+        let Repartition { name, sink, .. } = repartition.into().renamed(&mut self.renames);
         let reads = |node: &Draft| {
             let Role::Source(source) = &node.role else { return false };
             matches!(&source.subscription, Subscription::Repartition { name: it, .. } if *it == name)
@@ -199,7 +212,8 @@ impl TopologyBuilder {
     }
 
     /// Checks the wiring, and splits the graph into sub-topologies. The error lists every mistake.
-    pub fn build(self) -> Result<Topology, Error> {
+    pub fn build(mut self) -> Result<Topology, Error> {
+        self.mistakes.extend(self.renames.unused());
         compile(self.nodes, self.stores, self.mistakes).map_err(|mistakes| {
             Error::new(
                 ErrorKind::Topology,

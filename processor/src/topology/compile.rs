@@ -140,7 +140,9 @@ fn check_stores(nodes: &[Draft], stores: &[StorePlan], mistakes: &mut Vec<String
         {
             mistakes.push(format!("two global stores hold the topic {topic:?}: share one"));
         }
-        if !nodes.iter().flat_map(|node| &node.stores).any(|(attached, _)| attached == id) {
+        // A global store may be there for queries alone.
+        let attached = nodes.iter().flat_map(|node| &node.stores).any(|(other, _)| other == id);
+        if !attached && !store.is_global() {
             mistakes.push(format!("the store {name:?} is not attached to any processor"));
         }
     }

@@ -4,6 +4,7 @@ mod builder;
 mod compile;
 mod describe;
 mod node;
+mod renames;
 mod sink;
 mod source;
 mod stages;

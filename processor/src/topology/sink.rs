@@ -4,6 +4,7 @@ use anyhow::{Result, anyhow, ensure};
 use millbeck_core::partitioner::hash_key;
 use millbeck_core::{Codec, Error, ErrorKind, Record, Timestamp, catch_panic, check_name};
 
+use super::renames::Renames;
 use super::{Destination, Role, repartition_topic};
 use crate::task::TaskSettings;
 use crate::task::flow::{Flow, Halted, Parcel, Step};
@@ -122,6 +123,12 @@ impl<K, V> Repartition<K, V> {
         partition: impl Fn(&Record<K, V>, u32) -> u32 + Send + Sync + 'static,
     ) -> Self {
         Self { sink: self.sink.partitioner(partition), ..self }
+    }
+
+    pub(super) fn renamed(mut self, renames: &mut Renames) -> Self {
+        self.name = renames.apply(&self.name);
+        self.sink.destination = Destination::Repartition(self.name.clone());
+        self
     }
 }
 

@@ -5,6 +5,7 @@ use millbeck_core::{Batch, Error, ErrorKind, RawRecord, Timestamp};
 use super::{ByteStore, Entry};
 use crate::changes::Stamp;
 use crate::layout::{Layout, LocalKey, Shape, Slot};
+use crate::spec::StoreSpec;
 
 /// Has the time of a write under a TTL, where the record's timestamp is the value's own.
 const WRITTEN_HEADER: &str = "millbeck.ttl.written";
@@ -49,7 +50,6 @@ impl Layout {
                 record.headers.push(WRITTEN_HEADER, written.as_millis().to_be_bytes());
             }
         }
-        record.escape_timestamp(true);
         record
     }
 
@@ -75,13 +75,16 @@ impl Layout {
         let (key, &time) = rest.split_last_chunk()?;
         Some(Slot { key, time: Timestamp::from_millis(i64::from_be_bytes(time)), tie })
     }
+}
 
+impl StoreSpec {
     /// The most that the changelog record of a put can count for against a size limit.
     #[inline]
-    pub fn logged_size(key: &[u8], value: Option<&[u8]>) -> usize {
+    pub fn logged_size(&self, key: &[u8], value: Option<&[u8]>) -> usize {
         /// Room for a key's times and for both of our headers.
         const EXTRAS: usize = 96;
-        RawRecord { key: Some(key), value, ..RawRecord::default() }.wire_size() + EXTRAS
+        let headers = self.log_headers.clone();
+        RawRecord { key: Some(key), value, headers, ..RawRecord::default() }.wire_size() + EXTRAS
     }
 }
 
@@ -94,7 +97,7 @@ impl ByteStore {
         }
         if let Shape::Versioned { .. } = layout.shape {
             for (mut record, ()) in self.sealed.journal.iter() {
-                record.escape_timestamp(true);
+                self.finish(&mut record);
                 let late = record.value.is_none() || !logged.late.is_empty();
                 if late { &mut logged.late } else { &mut logged.early }.push(record, ());
             }
@@ -112,9 +115,19 @@ impl ByteStore {
                 key = &buffer;
             }
             let batch = if stored.is_some() { &mut logged.early } else { &mut logged.late };
-            batch.push(layout.record(key, stored, timestamp), ());
+            let mut record = layout.record(key, stored, timestamp);
+            self.finish(&mut record);
+            batch.push(record, ());
         }
         logged
+    }
+
+    #[inline]
+    fn finish(&self, record: &mut RawRecord<'_>) {
+        for (name, value) in self.spec.log_headers.iter().filter(|_| record.value.is_some()) {
+            record.headers.push(name, value.unwrap_or_default());
+        }
+        record.escape_timestamp(true);
     }
 
     /// Applies a committed record of the store's log. The open epoch must be empty.

@@ -64,7 +64,14 @@ impl World {
         let log = Log::Changelog(TopicPartition::new("log", 0));
         let mut world = Self {
             random: StdRng::seed_from_u64(seed),
-            spec: StoreSpec { name: "s".into(), layout, home, log, cached: false },
+            spec: StoreSpec {
+                name: "s".into(),
+                layout,
+                home,
+                log,
+                cached: false,
+                log_headers: Default::default(),
+            },
             state: TaskState::default(),
             storage: None,
             directory: (StateDirectory::lock(temporary.path(), "app").unwrap(), temporary),

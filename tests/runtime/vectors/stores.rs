@@ -1,4 +1,4 @@
-//! What each kind of store writes to the broker, beside what Kafka Streams wrote for the same input.
+//! Each kind of store, under a processor.
 
 use std::time::Duration;
 
@@ -7,10 +7,10 @@ use millbeck::{
     Node, Record, Result, StoreBuilder, StoreKind, Timestamp, Timestamped, Topology,
     TopologyBuilder,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::{Depart, Scenario};
 use crate::bed::*;
-use crate::kafka::Raw;
 use crate::topologies::*;
 
 type Row = Record<String, Option<String>>;
@@ -18,16 +18,6 @@ type Write<S> = fn(&mut <S as StoreKind>::View<'_>, &Row) -> Result<()>;
 
 const SIZE: Duration = Duration::from_secs(1);
 const RETENTION: Duration = Duration::from_secs(5);
-
-pub fn from_vector(record: &Value, decode: fn(&str) -> Vec<u8>) -> Raw {
-    let headers = record["headers"].as_array().unwrap().iter();
-    let headers = headers.map(|pair| {
-        (pair[0].as_str().unwrap(), pair[1].as_str().map(|text| hex::decode(text).unwrap()))
-    });
-    let (key, value) = (record["key"].as_str().map(decode), record["value"].as_str().map(decode));
-    Record::new(key, value, at(record["timestamp"].as_i64().unwrap()))
-        .with_headers(headers.collect())
-}
 
 fn write<S: StoreKind + Sync>(
     builder: &mut TopologyBuilder,
@@ -50,57 +40,15 @@ fn start(row: &Row) -> Timestamp {
     at(row.timestamp.as_millis() / 1000 * 1000)
 }
 
-/// Plays a scenario, and compares each changelog with Java's after `depart` has edited that.
 async fn compare(
-    name: &str,
+    mut scenario: Scenario,
     wire: fn(&mut TopologyBuilder, &Node<Row>),
-    depart: fn(&str, &mut Vec<Raw>),
+    depart: Depart,
 ) {
-    let (mut bed, scenario) = (Bed::kafka(), &vectors()["scenarios"][name]);
-    let (input, steps) = (bed.topic("in", 1).await, scenario["steps"].as_array().unwrap());
     let mut builder = Topology::builder();
-    let rows = builder.source(&*input, Utf8, Nullable(Utf8));
+    let rows = builder.source(scenario.topic("in", 1), Utf8, Nullable(Utf8));
     wire(&mut builder, &rows);
-    let (topology, defaults) = (builder.build().unwrap(), bed.sibling());
-    defaults.start(&topology).await.close().await.unwrap();
-    // The records are from 1970, so with Java's settings the broker would delete them meanwhile.
-    let topics = scenario["internalTopics"].as_array().unwrap();
-    let short = |topic: &Value| topic["topic"].as_str().unwrap()[name.len() + 1..].to_owned();
-    for topic in topics {
-        let policy = topic["config"]["cleanup.policy"].as_str().unwrap();
-        let kept = [
-            ("cleanup.policy", policy),
-            ("retention.ms", "-1"),
-            ("min.compaction.lag.ms", "9999999999999"),
-        ];
-        bed.broker().create_topic(&bed.name(&short(topic)), 1, &kept).await;
-    }
-    for run in steps.split(|step| step == "restart") {
-        let application = bed.start(&topology).await;
-        for step in run {
-            bed.produce(&input, [from_vector(&step["input"], |text| text.into())]).await;
-            within(application.drain()).await.unwrap();
-        }
-        application.close().await.unwrap();
-        bed.lose_state();
-    }
-    for topic in topics {
-        let wrote = steps.iter().filter_map(|step| step["wrote"].as_array()).flatten();
-        let wrote = wrote.filter(|record| record["topic"] == topic["topic"]);
-        let mut expected: Vec<Raw> =
-            wrote.map(|record| from_vector(record, |text| hex::decode(text).unwrap())).collect();
-        assert_eq!(expected.len(), 6);
-        let short = &short(topic);
-        depart(short, &mut expected);
-        assert_eq!(bed.records(&bed.name(short)).await, expected, "{short}");
-        assert_eq!(
-            json!(bed.broker().topic_settings(&defaults.name(short)).await),
-            topic["config"]
-        );
-    }
-    let (offset, metadata) = bed.broker().committed(&bed.id, &input).await;
-    let committed = &scenario["committed"][0];
-    assert_eq!(json!([offset, metadata]), json!([committed["offset"], committed["metadata"]]));
+    scenario.play(builder.build().unwrap(), depart).await;
 }
 
 #[tokio::test]
@@ -117,7 +65,7 @@ async fn key_value_and_versioned_changelogs_are_javas() {
     };
     // Compaction must leave a key's latest version: the put that was refused is not logged, and the
     // latest follows the one that came out of order.
-    compare("key-value", wire, |topic, records| {
+    compare(Scenario::new("key-value"), wire, |topic, records| {
         if topic == "versioned-changelog" {
             records.pop();
             records.insert(3, records[1].clone());
@@ -142,7 +90,7 @@ async fn window_and_session_changelogs_are_javas() {
         });
     };
     // Java numbers duplicates from 1 again after the restart, and so overwrites its first.
-    compare("window", wire, |topic, records| {
+    compare(Scenario::new("window"), wire, |topic, records| {
         if topic == "duplicates-changelog" {
             records[3..]
                 .iter_mut()

@@ -1,14 +1,19 @@
+import java.time.Duration;
 import java.util.Arrays;
 import java.util.Properties;
+import java.util.concurrent.atomic.AtomicBoolean;
+import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.Serdes;
 import org.apache.kafka.streams.CloseOptions;
 import org.apache.kafka.streams.KafkaStreams;
 import org.apache.kafka.streams.LagInfo;
 import org.apache.kafka.streams.StreamsBuilder;
-import org.apache.kafka.streams.kstream.Consumed;
+import org.apache.kafka.streams.kstream.JoinWindows;
 import org.apache.kafka.streams.kstream.KStream;
 import org.apache.kafka.streams.kstream.Materialized;
 import org.apache.kafka.streams.kstream.Produced;
+import org.apache.kafka.streams.kstream.TimeWindows;
+import org.apache.kafka.streams.processor.StateRestoreListener;
 import org.apache.kafka.streams.processor.api.ContextualFixedKeyProcessor;
 import org.apache.kafka.streams.processor.api.FixedKeyRecord;
 
@@ -37,27 +42,48 @@ public final class StreamsSide {
         }
     }
 
-    public static void main(String[] args) throws InterruptedException {
-        copies = args[0].equals("map");
-        String id = args[3];
-        boolean failover = args[0].equals("failover");
-        total = failover ? Integer.MAX_VALUE : Arrays.stream(args).skip(5).filter(it -> !it.startsWith("--")).mapToLong(Long::parseLong).sum();
-        String topic = Arrays.stream(args).filter(it -> it.startsWith("--input=")).findAny().orElseThrow().split("=")[1];
+    private static String option(String[] args, String name) {
+        return Arrays.stream(args).filter(it -> it.startsWith(name + "=")).findAny().orElseThrow().substring(name.length() + 1);
+    }
 
+    private static StreamsBuilder topology(String[] args) {
+        String output = args[3], other = option(args, "--other");
+        Duration window = Duration.ofSeconds(60), reach = Duration.ofSeconds(10);
+        var counts = Produced.<byte[], Long>valueSerde(Serdes.Long());
         StreamsBuilder builder = new StreamsBuilder();
-        KStream<byte[], byte[]> input =
-            builder.stream(topic, Consumed.with(Serdes.ByteArray(), Serdes.ByteArray())).processValues(Meter::new);
-        if (copies) {
-            input.to(id, Produced.with(Serdes.ByteArray(), Serdes.ByteArray()));
-        } else {
-            input.groupByKey().count(Materialized.as("counts")).toStream().to(id, Produced.with(Serdes.ByteArray(), Serdes.Long()));
+        KStream<byte[], byte[]> input = builder.<byte[], byte[]>stream(option(args, "--input")).processValues(Meter::new);
+        switch (args[0]) {
+            case "map", "latency" -> input.to(output);
+            case "window" -> input.groupByKey().windowedBy(TimeWindows.ofSizeAndGrace(window, reach))
+                .count(Materialized.as("counts")).toStream().to(output, Produced.valueSerde(Serdes.Long()));
+            case "table-join" -> input.join(builder.<byte[], byte[]>table(other), (value, row) -> row).to(output);
+            case "stream-join" -> input.join(builder.<byte[], byte[]>stream(other).processValues(Meter::new),
+                (left, right) -> right, JoinWindows.ofTimeDifferenceAndGrace(reach, reach)).to(output);
+            default -> input.groupByKey().count(Materialized.as("counts")).toStream().to(output, counts);
         }
+        return builder;
+    }
+
+    public static void main(String[] args) throws InterruptedException {
+        copies = args[0].equals("map") || args[0].equals("latency");
+        String id = args[3];
+        boolean failover = args[0].equals("failover"), restore = args[0].equals("restore");
+        total = Arrays.stream(args).skip(5).filter(it -> !it.startsWith("--")).mapToLong(Long::parseLong).sum();
+        total = failover || restore ? Integer.MAX_VALUE : total + Long.parseLong(option(args, "--other-records"));
+        StreamsBuilder builder = topology(args);
 
         Properties settings = new Properties();
         settings.put("processing.guarantee", args[1]);
         settings.put("bootstrap.servers", args[2]);
         settings.put("application.id", id);
         settings.put("state.dir", args[4]);
+        settings.put("default.key.serde", Serdes.ByteArraySerde.class);
+        settings.put("default.value.serde", Serdes.ByteArraySerde.class);
+        settings.put("enable.transactional.statestores", Boolean.getBoolean("transactional"));
+        if (restore) {
+            settings.put("session.timeout.ms", 6000);
+            settings.put("heartbeat.interval.ms", 500);
+        }
         if (Boolean.getBoolean("tuned")) {
             settings.put("producer.batch.size", 256 << 10);
             settings.put("consumer.max.poll.records", 5000);
@@ -69,10 +95,37 @@ public final class StreamsSide {
             settings.put("heartbeat.interval.ms", 500);
         }
         KafkaStreams streams = new KafkaStreams(builder.build(), settings);
+        if (restore) {
+            reportRestores(streams);
+        }
         streams.start();
         if (failover) {
             reportUntilTerminated(streams);
         }
+    }
+
+    private static void reportRestores(KafkaStreams streams) {
+        AtomicBoolean begun = new AtomicBoolean();
+        Runnable begin = () -> {
+            if (!begun.getAndSet(true)) {
+                System.out.println("restoring");
+            }
+        };
+        streams.setGlobalStateRestoreListener(new StateRestoreListener() {
+            public void onRestoreStart(TopicPartition log, String store, long from, long to) {
+                begin.run();
+            }
+
+            public void onBatchRestored(TopicPartition log, String store, long offset, long records) { }
+
+            public void onRestoreEnd(TopicPartition log, String store, long records) { }
+        });
+        streams.setStateListener((now, before) -> {
+            if (now == KafkaStreams.State.RUNNING) {
+                begin.run();
+                System.out.println("running");
+            }
+        });
     }
 
     /** By default a close does not leave the group, and so would take a session too. */

@@ -1,6 +1,5 @@
 //! `async`: records a second through one task, when each takes a call of 10 ms.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -77,7 +76,7 @@ pub fn run(harness: &Harness, options: &Options) -> Result<()> {
         let text = format!(
             "async, {guarantee}: {many} records/s with {limit} calls in flight, {one} with one"
         );
-        writeln!(std::io::stdout(), "{}", if options.json { line.to_string() } else { text })?;
+        options.report(&line, &text)?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! `map` and `count`: Millbeck beside Kafka Streams and the floor.
+//! The six standard workloads: Millbeck beside Kafka Streams and the floor.
 
 use std::io::Write;
 
@@ -6,9 +6,18 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use crate::Options;
-use crate::data::Input;
+use crate::data::{Input, KEYS};
 use crate::job::{Guarantee, Workload, name};
 use crate::measure::{Figures, Harness, Side};
+
+pub const WORKLOADS: [Workload; 6] = [
+    Workload::Map,
+    Workload::Count,
+    Workload::Window,
+    Workload::Count1m,
+    Workload::TableJoin,
+    Workload::StreamJoin,
+];
 
 #[derive(Serialize)]
 struct Line {
@@ -25,12 +34,15 @@ pub fn run(harness: &Harness, options: &Options, workloads: &[Workload]) -> Resu
     if workloads.is_empty() {
         return Ok(());
     }
-    eprintln!("writing {} input records", options.records);
-    let (input, mut out) = (harness.broker.fill(options.records)?, std::io::stdout());
+    let mut out = std::io::stdout();
     if !options.json {
-        writeln!(out, "workload guarantee        side        CPU µs/record   records/s  peak MB")?;
+        writeln!(
+            out,
+            "workload    guarantee        side        CPU µs/record   records/s  peak MB"
+        )?;
     }
     for &workload in workloads {
+        let input = fill(harness, workload, options.records)?;
         for &guarantee in &options.guarantees {
             let line = measure(harness, &input, options, workload, guarantee)?;
             if options.json {
@@ -44,12 +56,23 @@ pub fn run(harness: &Harness, options: &Options, workloads: &[Workload]) -> Resu
                 let (cpu, rate, memory) = (it.cpu_us_per_record, it.records_per_s, it.peak_rss_mb);
                 writeln!(
                     out,
-                    "{workload:<9}{guarantee:<17}{side:<10}{cpu:>15.2}{rate:>12.0}{memory:>9.0}"
+                    "{workload:<12}{guarantee:<17}{side:<10}{cpu:>15.2}{rate:>12.0}{memory:>9.0}"
                 )?;
             }
         }
+        harness.broker.delete_application(&input.topic)?;
     }
     Ok(())
+}
+
+fn fill(harness: &Harness, workload: Workload, records: u64) -> Result<Input> {
+    let (broker, topic) = (&harness.broker, &format!("{}.in", name(&workload)));
+    match workload {
+        Workload::Count1m => broker.fill(topic, 1_000_000, records),
+        Workload::TableJoin => broker.fill_with_table(topic, 1_000_000, records),
+        Workload::StreamJoin => broker.fill_two(topic, 200_000, records),
+        _ => broker.fill(topic, KEYS, records),
+    }
 }
 
 /// The sides take turns, so that a drift in the machine's speed falls on all of them.

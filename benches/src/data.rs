@@ -1,10 +1,9 @@
-//! The input, and the check of each run's output against it.
+//! The input on the broker, and a view of a run's offsets and output.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use futures::executor::block_on;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
@@ -17,11 +16,12 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-use crate::job::{INPUT, TTL, Workload};
+use crate::check::{Sent, digest};
+use crate::job::TTL;
 
 pub const PARTITIONS: i32 = 4;
-const KEYS: u64 = 10_000;
-const START: i64 = 1_700_000_000_000;
+pub const KEYS: u64 = 10_000;
+pub const START: i64 = 1_700_000_000_000;
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What is known of the input, and so of every right output.
@@ -32,20 +32,19 @@ pub struct Input {
     pub warm: Option<i64>,
     /// The number of keys that expire.
     pub expiring: i64,
-    checksum: u64,
+    /// A join's second topic.
+    pub other: Option<Box<Input>>,
+    /// Each record, if they have values.
+    pub sent: Vec<Sent>,
     /// By the key's number, which for one that expires ends as 0. `None` if the key is never seen.
-    counts: Vec<Option<u32>>,
+    pub counts: Vec<Option<u32>>,
 }
 
-fn key(number: u64) -> Vec<u8> {
+pub fn key(number: u64) -> Vec<u8> {
     format!("key-{number:012}").into_bytes()
 }
 
-fn partition_of(key: &[u8]) -> i32 {
-    millbeck::partition_for_key(key, PARTITIONS as u32) as i32
-}
-
-fn slot(counts: &mut Vec<Option<u32>>, number: u64) -> &mut Option<u32> {
+pub fn slot(counts: &mut Vec<Option<u32>>, number: u64) -> &mut Option<u32> {
     counts.resize(counts.len().max(number as usize + 1), None);
     &mut counts[number as usize]
 }
@@ -58,7 +57,11 @@ fn shuffled(keys: u64) -> impl Iterator<Item = u64> {
 }
 
 fn drawn(keys: u64, records: u64) -> impl Iterator<Item = u64> {
-    let mut random = StdRng::seed_from_u64(1);
+    drawn_from(1, keys, records)
+}
+
+fn drawn_from(seed: u64, keys: u64, records: u64) -> impl Iterator<Item = u64> {
+    let mut random = StdRng::seed_from_u64(seed);
     (0..records).map(move |_| random.random_range(0..keys))
 }
 
@@ -67,15 +70,10 @@ fn timed(numbers: impl Iterator<Item = u64>) -> impl Iterator<Item = (u64, i64)>
     numbers.zip(0..).map(|(number, index)| (number, START + index / 10))
 }
 
-/// Summed, these do not depend on order, and change with any record that is lost or doubled.
-fn fingerprint(partition: i32, key: &[u8], value: &[u8], timestamp: i64) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (partition, key, value, timestamp).hash(&mut hasher);
-    hasher.finish()
-}
-
 pub struct Broker {
     pub address: String,
+    /// Of every topic.
+    pub partitions: i32,
     config: ClientConfig,
 }
 
@@ -83,8 +81,13 @@ impl Broker {
     pub fn new(address: &str) -> Self {
         Self {
             address: address.to_owned(),
+            partitions: PARTITIONS,
             config: ClientConfig::new().set("bootstrap.servers", address).clone(),
         }
+    }
+
+    fn partition_of(&self, key: &[u8]) -> i32 {
+        millbeck::partition_for_key(key, self.partitions as u32) as i32
     }
 
     fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
@@ -93,8 +96,8 @@ impl Broker {
 
     pub fn create_topic(&self, name: &str) -> Result<()> {
         // The records are dated years ago.
-        let topic =
-            NewTopic::new(name, PARTITIONS, TopicReplication::Fixed(1)).set("retention.ms", "-1");
+        let topic = NewTopic::new(name, self.partitions, TopicReplication::Fixed(1))
+            .set("retention.ms", "-1");
         let created = block_on(self.admin()?.create_topics([&topic], &AdminOptions::new()))?;
         created
             .into_iter()
@@ -105,9 +108,38 @@ impl Broker {
         Ok(block_on(self.admin()?.delete_topics(&[name], &AdminOptions::new())).map(drop)?)
     }
 
+    /// Its output, which has its name, and its internal topics.
+    pub fn delete_application(&self, id: &str) -> Result<()> {
+        let metadata = self.admin()?.inner().fetch_metadata(None, TIMEOUT)?;
+        let names = metadata.topics().iter().map(|topic| topic.name());
+        let mut own = names.filter(|name| {
+            name.strip_prefix(id).is_some_and(|it| it.is_empty() || it.starts_with('-'))
+        });
+        own.try_for_each(|name| self.delete_topic(name))
+    }
+
     /// 16-byte keys drawn at random, and 100 random bytes each.
-    pub fn fill(&self, records: u64) -> Result<Input> {
-        self.write(INPUT, timed(drawn(KEYS, records)), 100)
+    pub fn fill(&self, topic: &str, keys: u64, records: u64) -> Result<Input> {
+        self.write(topic, timed(drawn(keys, records)), 100)
+    }
+
+    /// The same, and before all of them a row for each key in another topic.
+    pub fn fill_with_table(&self, topic: &str, keys: u64, records: u64) -> Result<Input> {
+        let rows = timed(0..keys).map(|(number, time)| (number, time - keys as i64));
+        let other = Some(self.write(&format!("{topic}-rows"), rows, 100)?.into());
+        Ok(Input { other, ..self.fill(topic, keys, records)? })
+    }
+
+    /// Two such streams over the same time, each with half of the records.
+    pub fn fill_two(&self, topic: &str, keys: u64, records: u64) -> Result<Input> {
+        let other = timed(drawn_from(4, keys, records / 2));
+        let other = Some(self.write(&format!("{topic}-other"), other, 100)?.into());
+        Ok(Input { other, ..self.fill(topic, keys, records / 2)? })
+    }
+
+    /// Adds records for keys drawn at random.
+    pub fn update(&self, input: &mut Input, keys: u64, records: u64) -> Result<()> {
+        self.append(input, timed(drawn(keys, records)), 0, "5")
     }
 
     /// Every key once, and then the `updates` that are measured, to keys drawn at random. The values
@@ -119,9 +151,10 @@ impl Broker {
 
     /// Every key once, and then in each partition a record so much later that they all expire.
     pub fn fill_expiring(&self, keys: u64) -> Result<Input> {
-        let last = |partition| (keys..).find(|&number| partition_of(&key(number)) == partition);
+        let last =
+            |partition| (keys..).find(|&number| self.partition_of(&key(number)) == partition);
         let later = START + 2 * TTL.as_millis() as i64;
-        let last = (0..PARTITIONS).filter_map(last).map(|number| (number, later));
+        let last = (0..self.partitions).filter_map(last).map(|number| (number, later));
         let mut input = self.write("expiring", timed(shuffled(keys)).chain(last), 0)?;
         input.counts[..keys as usize].fill(Some(0));
         Ok(Input { warm: Some(keys as i64), expiring: keys as i64, ..input })
@@ -129,8 +162,9 @@ impl Broker {
 
     /// As `fill`, with `keys` that all belong to the first partition.
     pub fn fill_one_partition(&self, topic: &str, keys: u64, records: u64) -> Result<Input> {
-        let numbers =
-            Vec::from_iter((0..).filter(|&it| partition_of(&key(it)) == 0).take(keys as usize));
+        let numbers = Vec::from_iter(
+            (0..).filter(|&it| self.partition_of(&key(it)) == 0).take(keys as usize),
+        );
         self.write(topic, timed(drawn(keys, records).map(|index| numbers[index as usize])), 100)
     }
 
@@ -153,7 +187,12 @@ impl Broker {
             std::thread::sleep(due.saturating_sub(began.elapsed()));
             (number, millbeck::Timestamp::now().as_millis())
         });
-        self.append(input, paced.take_while(|_| going.load(Ordering::Relaxed)), 0, "5")
+        self.append(
+            input,
+            paced.take_while(|_| going.load(Ordering::Relaxed)),
+            if input.sent.is_empty() { 0 } else { 100 },
+            "5",
+        )
     }
 
     fn write(
@@ -163,9 +202,16 @@ impl Broker {
         value_bytes: usize,
     ) -> Result<Input> {
         self.create_topic(topic)?;
-        let (ends, counts) = (vec![0; PARTITIONS as usize], Vec::new());
-        let mut input =
-            Input { topic: topic.into(), ends, warm: None, expiring: 0, checksum: 0, counts };
+        let (ends, counts) = (vec![0; self.partitions as usize], Vec::new());
+        let mut input = Input {
+            topic: topic.into(),
+            ends,
+            warm: None,
+            expiring: 0,
+            other: None,
+            sent: Vec::new(),
+            counts,
+        };
         self.append(&mut input, records, value_bytes, "50")?;
         Ok(input)
     }
@@ -187,7 +233,7 @@ impl Broker {
         for (number, timestamp) in records {
             let key = key(number);
             random.fill(&mut value[..]);
-            let partition = partition_of(&key);
+            let partition = self.partition_of(&key);
             let mut record = BaseRecord::to(&input.topic)
                 .partition(partition)
                 .timestamp(timestamp)
@@ -202,8 +248,11 @@ impl Broker {
             if input.ends[partition as usize] % 100 == 0 {
                 producer.poll(Duration::ZERO);
             }
-            input.checksum =
-                input.checksum.wrapping_add(fingerprint(partition, &key, &value, timestamp));
+            input.sent.extend((value_bytes > 0).then(|| Sent {
+                number,
+                timestamp,
+                value: digest(&value),
+            }));
             *slot(&mut input.counts, number).get_or_insert(0) += 1;
         }
         Ok(producer.flush(TIMEOUT)?)
@@ -220,7 +269,7 @@ impl Broker {
             .set("enable.partition.eof", "true")
             .set("fetch.queue.backoff.ms", "5")
             .set("isolation.level", "read_committed");
-        let observer = Observer(config.create()?);
+        let observer = Observer(config.create()?, self.partitions);
         // A new broker takes a moment to load its group coordinator.
         let deadline = Instant::now() + TIMEOUT;
         while let Err(error) = observer.committed(group) {
@@ -231,20 +280,20 @@ impl Broker {
     }
 }
 
-pub struct Observer(BaseConsumer);
-
-fn all_partitions(topic: &str) -> Result<TopicPartitionList> {
-    let mut list = TopicPartitionList::new();
-    list.add_partition_range(topic, 0, PARTITIONS - 1);
-    list.set_all_offsets(Offset::Beginning)?;
-    Ok(list)
-}
+pub struct Observer(BaseConsumer, i32);
 
 impl Observer {
+    fn all_partitions(&self, topic: &str) -> Result<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_range(topic, 0, self.1 - 1);
+        list.set_all_offsets(Offset::Beginning)?;
+        Ok(list)
+    }
+
     fn committed(&self, topic: &str) -> Result<Vec<Offset>> {
         Ok(self
             .0
-            .committed_offsets(all_partitions(topic)?, TIMEOUT)?
+            .committed_offsets(self.all_partitions(topic)?, TIMEOUT)?
             .elements()
             .iter()
             .map(|entry| entry.offset())
@@ -261,74 +310,62 @@ impl Observer {
             ensure!(Instant::now() < deadline, "the last offsets were not committed");
             std::thread::sleep(Duration::from_millis(2));
         }
+        input.other.as_ref().map_or(Ok(()), |other| self.await_last_commit(other, patience))
+    }
+
+    /// Waits until the group has no members.
+    pub fn await_empty(&self, group: &str) -> Result<()> {
+        let deadline = Instant::now() + TIMEOUT;
+        while self
+            .0
+            .fetch_group_list(Some(group), TIMEOUT)?
+            .groups()
+            .iter()
+            .any(|it| it.state() != "Empty")
+        {
+            ensure!(Instant::now() < deadline, "the group still has members");
+            std::thread::sleep(Duration::from_millis(100));
+        }
         Ok(())
     }
 
-    /// Tells `arrived` the partition of each record that is committed from now on, for as long as `going` says.
+    /// Tells `arrived` the partition and the timestamp of each record that is committed from now on, for as long as `going` says.
     pub fn watch(
         &self,
         topic: &str,
         going: &AtomicBool,
-        mut arrived: impl FnMut(usize),
+        mut arrived: impl FnMut(usize, i64),
     ) -> Result<()> {
-        let mut partitions = all_partitions(topic)?;
+        let mut partitions = self.all_partitions(topic)?;
         partitions.set_all_offsets(Offset::End)?;
         self.0.assign(&partitions)?;
         while going.load(Ordering::Relaxed) {
             if let Some(Ok(message)) = self.0.poll(Duration::from_millis(100)) {
-                arrived(message.partition() as usize);
+                arrived(message.partition() as usize, message.timestamp().to_millis().unwrap_or(0));
             }
         }
         Ok(())
     }
 
-    pub fn check_output(&self, topic: &str, workload: Workload, input: &Input) -> Result<()> {
-        let (mut checksum, mut counts) = (0_u64, Vec::new());
-        self.read(topic, |message| {
-            let (key, value) =
-                (message.key().context("a null key")?, message.payload().context("a null value")?);
-            match workload {
-                Workload::Map => {
-                    let timestamp = message.timestamp().to_millis().context("no timestamp")?;
-                    checksum = checksum.wrapping_add(fingerprint(
-                        message.partition(),
-                        key,
-                        value,
-                        timestamp,
-                    ));
-                }
-                _ => {
-                    let number = str::from_utf8(key)?.trim_start_matches("key-").parse()?;
-                    let count = i64::from_be_bytes(value.try_into()?);
-                    *slot(&mut counts, number) = Some(count.try_into()?);
-                }
-            }
-            Ok(())
-        })?;
-        let right = if workload == Workload::Map {
-            checksum == input.checksum
-        } else {
-            counts == input.counts
-        };
-        ensure!(right, "the output is wrong");
-        Ok(())
-    }
-
-    fn read(
+    pub fn read(
         &self,
         topic: &str,
         mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.0.assign(&all_partitions(topic)?)?;
-        let mut ended = [false; PARTITIONS as usize];
-        while ended.contains(&false) {
+        self.0.assign(&self.all_partitions(topic)?)?;
+        let mut ended = vec![false; self.1 as usize];
+        loop {
             match self.0.poll(TIMEOUT) {
                 Some(Ok(message)) => visit(&message)?,
-                Some(Err(KafkaError::PartitionEOF(partition))) => ended[partition as usize] = true,
+                Some(Err(KafkaError::PartitionEOF(partition))) => {
+                    ended[partition as usize] = true;
+                    if !ended.contains(&false) {
+                        return Ok(());
+                    }
+                }
                 Some(Err(error)) => return Err(error.into()),
                 None => bail!("cannot read the output"),
             }
         }
-        Ok(())
     }
 }

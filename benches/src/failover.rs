@@ -105,7 +105,7 @@ fn measure(harness: &Harness, side: Side, keys: u64, runs: u8) -> Result<serde_j
     let gaps = std::thread::scope(|scope| {
         let feeder = scope.spawn(|| broker.trickle(&mut input, keys, RECORDS_PER_SECOND, going));
         let watcher = scope.spawn(|| {
-            broker.observer(&id)?.watch(&id, going, |partition| {
+            broker.observer(&id)?.watch(&id, going, |partition, _| {
                 let Arrivals { last, longest } =
                     &mut *arrivals.lock().unwrap_or_else(PoisonError::into_inner);
                 *longest =

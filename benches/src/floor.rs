@@ -11,7 +11,7 @@ use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
-use crate::job::{Guarantee, INPUT, Job, Progress};
+use crate::job::{Guarantee, Job, Progress};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -20,7 +20,7 @@ pub fn run(job: &Job) -> Result<()> {
     let (consumer, producer) = connect(job, transactional)?;
     let queue = Queue::of_consumer(&consumer).map_err(|failure| anyhow!("{failure:?}"))?;
     let mut positions = vec![0; job.ends.len()];
-    consumer.assign(&offsets(&positions)?)?;
+    consumer.assign(&offsets(job, &positions)?)?;
 
     let interval = Duration::from_millis(if transactional { 100 } else { 30_000 });
     let (progress, mut done) = (Progress::new(job), false);
@@ -44,10 +44,10 @@ pub fn run(job: &Job) -> Result<()> {
         );
         if transactional {
             let group = consumer.group_metadata().context("no group")?;
-            producer.send_offsets_to_transaction(&offsets(&positions)?, &group, TIMEOUT)?;
+            producer.send_offsets_to_transaction(&offsets(job, &positions)?, &group, TIMEOUT)?;
             producer.commit_transaction(TIMEOUT)?;
         } else {
-            consumer.commit(&offsets(&positions)?, CommitMode::Sync)?;
+            consumer.commit(&offsets(job, &positions)?, CommitMode::Sync)?;
         }
     }
     // The harness reads this process's figures, and then ends it.
@@ -90,10 +90,10 @@ fn copy(message: &Message<'_>, producer: &BaseProducer, topic: &str) -> Result<(
     Ok(())
 }
 
-fn offsets(positions: &[i64]) -> Result<TopicPartitionList> {
+fn offsets(job: &Job, positions: &[i64]) -> Result<TopicPartitionList> {
     let mut list = TopicPartitionList::new();
     for (partition, &offset) in (0..).zip(positions) {
-        list.add_partition_offset(INPUT, partition, Offset::Offset(offset))?;
+        list.add_partition_offset(&job.input, partition, Offset::Offset(offset))?;
     }
     Ok(list)
 }

@@ -1,6 +1,5 @@
 //! `timer`: how late a 1 ms timer is on the current-thread runtime that an application runs on.
 
-use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -62,7 +61,7 @@ pub fn run(harness: &Harness, options: &Options) -> Result<()> {
         let guarantee = name(&guarantee);
         let line = json!({ "workload": "timer", "guarantee": guarantee, "counting": counting, "restoring": restoring });
         let text = format!("timer, {guarantee}\n  counting:  {counting}\n  restoring: {restoring}");
-        writeln!(std::io::stdout(), "{}", if options.json { line.to_string() } else { text })?;
+        options.report(&line, &text)?;
     }
     harness.broker.delete_topic(&input.topic)
 }

@@ -12,6 +12,23 @@ pub enum Workload {
     Map,
     /// Count 10,000 keys, and write the updates out
     Count,
+    /// The same, over a million keys
+    #[value(name = "count-1m")]
+    Count1m,
+    /// Count 10,000 keys in one-minute windows
+    Window,
+    /// Join a stream to a table of a million rows
+    TableJoin,
+    /// Join two streams of 200,000 keys within 10 s
+    StreamJoin,
+    /// Restore 5 million keys, and restart with them after SIGKILL
+    Restore,
+    /// From input to committed output at 10,000 records a second, and the CPU of an idle application
+    Latency,
+    /// `count` with ten times the records, the keys and the partitions
+    Scaling,
+    /// A processor that takes much CPU, on one and on two workers
+    Cores,
     /// Fetch one window by point lookup and by range
     PointFetch,
     /// Count 2 and 20 million keys, and expire them by TTL
@@ -44,7 +61,9 @@ pub const TTL: Duration = Duration::from_secs(86_400);
 /// Of both sides of `failover`.
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub const INPUT: &str = "input";
+/// Of `window`, and how far apart the partners of `stream-join` may be. Both have this grace too.
+pub const WINDOW: Duration = Duration::from_secs(60);
+pub const REACH: Duration = Duration::from_secs(10);
 
 /// The arguments of every side, in this order.
 #[derive(Clone, clap::Args)]
@@ -57,8 +76,16 @@ pub struct Job {
     pub state_dir: PathBuf,
     /// Each input partition's end.
     pub ends: Vec<i64>,
-    #[arg(long, default_value = INPUT)]
+    #[arg(long)]
     pub input: String,
+    /// A join's second topic.
+    #[arg(long, default_value = "")]
+    pub other: String,
+    /// The number of its records that count as input.
+    #[arg(long, default_value_t = 0)]
+    pub other_records: i64,
+    #[arg(long, default_value_t = 1)]
+    pub workers: usize,
     /// The number of records before the measurement begins [default: 40%]
     #[arg(long)]
     pub warm: Option<i64>,
@@ -77,7 +104,13 @@ impl Job {
             self.application_id.clone(),
             state_dir,
         ];
-        let options = [format!("--input={}", self.input), format!("--expiring={}", self.expiring)];
+        let options = [
+            format!("--input={}", self.input),
+            format!("--expiring={}", self.expiring),
+            format!("--other={}", self.other),
+            format!("--other-records={}", self.other_records),
+            format!("--workers={}", self.workers),
+        ];
         let warm = self.warm.map(|warm| format!("--warm={warm}"));
         let ends = self.ends.iter().map(i64::to_string);
         fixed.into_iter().chain(ends).chain(options).chain(warm).collect()
@@ -85,7 +118,7 @@ impl Job {
 
     /// The input records, and the keys that expire.
     pub fn total(&self) -> i64 {
-        self.ends.iter().sum::<i64>() + self.expiring
+        self.ends.iter().sum::<i64>() + self.other_records + self.expiring
     }
 }
 

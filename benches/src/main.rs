@@ -1,20 +1,27 @@
 //! The benchmark's harness, and two of its three sides. `docs/performance.md` has the method.
 
 mod calls;
+mod check;
 mod compare;
 mod data;
+mod dsl;
 mod failover;
 mod floor;
 mod guest;
 mod job;
 mod large;
+mod latency;
 mod measure;
 mod ours;
 mod placement;
 mod point_fetch;
 mod process;
+mod restore;
+mod scaling;
 
-use anyhow::Result;
+use std::io::Write;
+
+use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 
 use crate::data::Broker;
@@ -22,6 +29,7 @@ use crate::job::{Guarantee, Job, Workload};
 use crate::measure::Harness;
 
 // Millbeck and the floor are this one program, so they have the same allocator.
+#[cfg(feature = "mimalloc")]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -43,7 +51,7 @@ enum Runner {
 
 #[derive(clap::Args)]
 struct Options {
-    /// The workloads to run [default: all but count-20m and failover, which are slow]
+    /// The workloads to run [default: the first six]
     #[arg(value_name = "WORKLOAD")]
     workloads: Vec<Workload>,
     /// Print one line of JSON per workload and guarantee
@@ -52,7 +60,7 @@ struct Options {
     /// Only this guarantee
     #[arg(long = "guarantee", default_values = ["at_least_once", "exactly_once_v2"], hide_default_value = true)]
     guarantees: Vec<Guarantee>,
-    /// The number of input records of map and count
+    /// The number of input records of the first six
     #[arg(long, default_value_t = 5_000_000, value_parser = clap::value_parser!(u64).range(100_000..))]
     records: u64,
     /// The number of runs behind each median
@@ -61,10 +69,21 @@ struct Options {
     /// Leave Kafka Streams out, for a quick comparison with the floor
     #[arg(long)]
     no_java: bool,
+    /// Build Millbeck and the floor with the system's allocator rather than mimalloc
+    #[arg(long)]
+    system_allocator: bool,
     #[arg(long, hide = true)]
     broker: String,
     #[arg(long, hide = true)]
     classpath: String,
+}
+
+impl Options {
+    /// Prints one result, as JSON or as `text`.
+    fn report(&self, line: &serde_json::Value, text: &str) -> Result<()> {
+        let line = if self.json { &line.to_string() } else { text };
+        Ok(writeln!(std::io::stdout(), "{line}")?)
+    }
 }
 
 fn main() -> Result<()> {
@@ -76,21 +95,27 @@ fn main() -> Result<()> {
 }
 
 fn run(options: &Options) -> Result<()> {
+    ensure!(
+        options.system_allocator != cfg!(feature = "mimalloc"),
+        "it was built with the other allocator"
+    );
     let harness =
         Harness { broker: Broker::new(&options.broker), classpath: options.classpath.clone() };
-    let usual = [
-        Workload::Map,
-        Workload::Count,
-        Workload::PointFetch,
-        Workload::Placement,
-        Workload::Async,
-        Workload::Timer,
-    ];
-    let workloads = if options.workloads.is_empty() { &usual[..] } else { &options.workloads };
-    let compared = workloads.iter().filter(|it| matches!(it, Workload::Map | Workload::Count));
+    let workloads =
+        if options.workloads.is_empty() { &compare::WORKLOADS[..] } else { &options.workloads };
+    let compared = workloads.iter().filter(|it| compare::WORKLOADS.contains(it));
     compare::run(&harness, options, &Vec::from_iter(compared.copied()))?;
     workloads.iter().try_for_each(|workload| match workload {
-        Workload::Map | Workload::Count => Ok(()),
+        Workload::Map
+        | Workload::Count
+        | Workload::Window
+        | Workload::Count1m
+        | Workload::TableJoin
+        | Workload::StreamJoin => Ok(()),
+        Workload::Restore => restore::run(&harness, options),
+        Workload::Latency => latency::run(&harness, options),
+        Workload::Scaling => scaling::sizes(&harness, options),
+        Workload::Cores => scaling::cores(&harness, options),
         Workload::PointFetch => point_fetch::run(options),
         Workload::Count20m => large::run(&harness, options),
         Workload::Failover => failover::run(&harness, options),

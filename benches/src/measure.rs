@@ -19,6 +19,8 @@ pub enum Side {
     Floor,
     JavaDefault,
     JavaTuned,
+    /// With `enable.transactional.statestores`.
+    JavaTransactional,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -63,10 +65,22 @@ impl Harness {
         workload: Workload,
         guarantee: Guarantee,
     ) -> Result<Figures> {
+        self.run_on(1, input, side, workload, guarantee)
+    }
+
+    /// The same with so many tokio workers. One matches Java's one stream thread.
+    pub fn run_on(
+        &self,
+        workers: usize,
+        input: &Input,
+        side: Side,
+        workload: Workload,
+        guarantee: Guarantee,
+    ) -> Result<Figures> {
         static RUNS: AtomicU32 = AtomicU32::new(0);
         let state = tempfile::tempdir()?;
         let id = format!("run-{}", RUNS.fetch_add(1, Ordering::Relaxed));
-        let job = self.job(&id, state.path(), input, workload, guarantee);
+        let job = Job { workers, ..self.job(&id, state.path(), input, workload, guarantee) };
         self.broker.create_topic(&id)?;
         let observer = self.broker.observer(&id)?;
 
@@ -90,8 +104,7 @@ impl Harness {
         drop(process);
 
         observer.check_output(&id, workload, input).with_context(|| format!("{side:?}"))?;
-        self.broker.delete_topic(&id)?;
-        self.broker.delete_topic(&format!("{id}-counts-changelog"))?;
+        self.broker.delete_application(&id)?;
         eprintln!("{} {} {side:?}: {figures:.2?}", name(&workload), name(&guarantee));
         Ok(figures)
     }
@@ -112,6 +125,15 @@ impl Harness {
             state_dir: state_dir.to_owned(),
             ends: input.ends.clone(),
             input: input.topic.clone(),
+            other: input.other.as_ref().map(|it| it.topic.clone()).unwrap_or_default(),
+            // A table is loaded before the measurement begins.
+            other_records: input
+                .other
+                .iter()
+                .filter(|_| workload == Workload::StreamJoin)
+                .flat_map(|it| &it.ends)
+                .sum(),
+            workers: 1,
             warm: input.warm,
             expiring: input.expiring,
         }
@@ -123,6 +145,9 @@ impl Harness {
             Side::Millbeck => (std::env::current_exe()?, vec!["side", "millbeck"]),
             Side::Floor => (std::env::current_exe()?, vec!["side", "floor"]),
             Side::JavaDefault => ("java".into(), [&java[..], &["StreamsSide"]].concat()),
+            Side::JavaTransactional => {
+                ("java".into(), [&java[..], &["-Dtransactional=true", "StreamsSide"]].concat())
+            }
             Side::JavaTuned => (
                 "java".into(),
                 [&java[..], &["-XX:+UseParallelGC", "-Xmx1g", "-Dtuned=true", "StreamsSide"]]

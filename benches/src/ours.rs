@@ -1,4 +1,4 @@
-//! The workloads on Millbeck.
+//! Millbeck's side, and the counting processor of the workloads that are not in the DSL.
 
 use std::sync::Arc;
 
@@ -32,19 +32,6 @@ impl Meter {
         if (last || self.uncounted == 1000) && progress.add(std::mem::take(&mut self.uncounted)) {
             ctx.request_commit();
         }
-    }
-}
-
-struct CopyValue(Meter);
-
-impl Processor for CopyValue {
-    type In = Raw;
-    type Out = Raw;
-
-    fn process(&mut self, ctx: &mut Context<'_, Self>, record: Raw) -> Result<()> {
-        self.0.note(ctx);
-        let copy = std::hint::black_box(&record.value).clone();
-        ctx.forward(record.with_value(copy))
     }
 }
 
@@ -82,25 +69,17 @@ pub fn topology(job: &Job, all_expired: Arc<Notify>) -> Result<Topology> {
         .then(|| Arc::new(Progress::new(job)));
     let meter = Meter { progress, ends: job.ends.clone(), uncounted: 0, all_expired };
     let input = builder.source(&*job.input, Bytes, Bytes);
-    match job.workload {
-        Workload::Map => {
-            let copies = builder.processor("copy", input).build(move || CopyValue(meter.clone()));
-            builder.sink(job.application_id.as_str(), copies, Bytes, Bytes);
-        }
-        _ => {
-            let store = StoreBuilder::key_value("counts", Bytes, I64);
-            // The cache would leave out the keys that come and go within the last commit.
-            let store = builder.store(if job.expiring > 0 {
-                store.ttl(Ttl::stream_time(TTL))
-            } else {
-                store.with_cache()
-            });
-            let mut count = builder.processor("count", input);
-            let counts = count.attach(&store);
-            let updates = count.build(move || Count { meter: meter.clone(), counts });
-            builder.sink(job.application_id.as_str(), updates, Bytes, I64);
-        }
-    }
+    let store = StoreBuilder::key_value("counts", Bytes, I64);
+    // The cache would leave out the keys that come and go within the last commit.
+    let store = builder.store(if job.expiring > 0 {
+        store.ttl(Ttl::stream_time(TTL))
+    } else {
+        store.with_cache()
+    });
+    let mut count = builder.processor("count", input);
+    let counts = count.attach(&store);
+    let updates = count.build(move || Count { meter: meter.clone(), counts });
+    builder.sink(job.application_id.as_str(), updates, Bytes, I64);
     Ok(builder.build()?)
 }
 
@@ -112,16 +91,23 @@ pub fn config(job: &Job) -> Result<Config> {
     if job.workload == Workload::Failover {
         config = config.standby_replicas(1).session_timeout(SESSION_TIMEOUT);
     }
+    if job.workload == Workload::Restore {
+        config = crate::dsl::reporting_restores(config);
+    }
     Ok(config.build()?)
 }
 
 pub fn run(job: Job) -> Result<()> {
     tracing_subscriber::fmt().with_env_filter("warn").with_writer(std::io::stderr).init();
     let config = config(&job)?;
-    // One worker, as Java has one stream thread.
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(job.workers)
+        .enable_all()
+        .build()?;
     runtime.block_on(async {
+        if crate::dsl::has(job.workload) {
+            return crate::dsl::run(&job, config).await;
+        }
         let all_expired = Arc::new(Notify::new());
         let application = Application::start(topology(&job, all_expired.clone())?, config).await?;
         if job.workload == Workload::Failover {

@@ -195,6 +195,7 @@ impl Checkpoints {
     }
 
     pub fn start_if_due(&mut self, state: &mut TaskState) {
+        state.shrink_to(self.budget().limit.bytes);
         // Nothing else has the writes of a store with no changelog.
         let unlogged = || {
             state

@@ -29,14 +29,18 @@ pub struct PendingChange {
     sequence: u64,
 }
 
+fn spilled(blob: Option<&Blob>) -> usize {
+    blob.filter(|blob| blob.spilled()).map_or(0, Blob::capacity)
+}
+
 impl PendingChange {
-    fn size(&self) -> usize {
-        let spilled = |blob: &Blob| if blob.spilled() { blob.len() } else { 0 };
-        let values = self.old.iter().chain(&self.new).map(spilled).sum::<usize>();
+    /// The memory behind what a later write replaces.
+    #[inline]
+    fn latest_size(&self) -> usize {
         // Headers outlive their record here, and are kept as a vector of separate allocations.
         let headers = self.stamp.headers.iter();
         let headers = headers.map(|(name, value)| 96 + name.len() + value.map_or(0, <[u8]>::len));
-        size_of::<Self>() + spilled(&self.key) + values + headers.sum::<usize>()
+        spilled(self.new.as_ref()) + headers.sum::<usize>()
     }
 }
 
@@ -66,10 +70,13 @@ impl Changes {
         let Some(&Some(index)) = self.by_row.get(row as usize) else { return false };
         let change = &mut self.pending[index as usize];
         self.writes += 1;
-        self.bytes -= change.size();
-        (change.new, change.stamp) = (new.map(Blob::from_slice), stamp.clone());
-        change.sequence = self.writes;
-        self.bytes += change.size();
+        self.bytes -= change.latest_size();
+        match (&mut change.new, new) {
+            (Some(held), Some(new)) if held.len() == new.len() => held.copy_from_slice(new),
+            (held, new) => *held = new.map(Blob::from_slice),
+        }
+        (change.stamp, change.sequence) = (stamp.clone(), self.writes);
+        self.bytes += change.latest_size();
         true
     }
 
@@ -89,7 +96,8 @@ impl Changes {
         self.writes += 1;
         let (key, new, stamp) = (Blob::from_slice(key), new.map(Blob::from_slice), stamp.clone());
         let change = PendingChange { key, old, new, stamp, sequence: self.writes };
-        self.bytes += change.size();
+        let first = spilled(Some(&change.key)) + spilled(change.old.as_ref());
+        self.bytes += size_of::<PendingChange>() + first + change.latest_size();
         self.pending.push(change);
     }
 

@@ -218,6 +218,12 @@ impl Layout {
         matches!(self.shape, Shape::Session { .. } | Shape::Window { duplicates: true, .. })
     }
 
+    /// The length of what follows the user's key in a slot's.
+    #[inline]
+    pub(crate) fn times_length(&self) -> usize {
+        size_of::<i64>() * (1 + usize::from(self.has_tie()))
+    }
+
     #[inline]
     pub(crate) fn local_key(&self, slot: Slot<'_>) -> LocalKey {
         let mut local = LocalKey::from_slice(&self.segment(slot.time).to_be_bytes());
@@ -242,11 +248,14 @@ impl Layout {
 
     /// The user's part of such a key.
     pub fn user_key(row_key: &[u8]) -> Blob {
-        let (mut key, mut bytes) = (Blob::new(), row_key.iter().copied());
-        while let Some(byte) = bytes.next().filter(|&byte| byte != 0 || bytes.next() != Some(0)) {
-            key.push(byte);
+        let (mut key, mut rest) = (Blob::new(), row_key);
+        loop {
+            let zero = memchr::memchr(0, rest).unwrap_or(rest.len());
+            key.extend_from_slice(&rest[..zero]);
+            let [0, 1..=u8::MAX, tail @ ..] = &rest[zero..] else { return key };
+            key.push(0);
+            rest = tail;
         }
-        key
     }
 
     /// A stored value's own bytes, and with a TTL the time of its write.
@@ -293,13 +302,14 @@ pub(crate) fn ordered(number: i64) -> [u8; 8] {
 /// Appends `key` in a form that sorts as it does whatever follows, even where one key starts another.
 #[inline]
 fn escape(key: &[u8], out: &mut LocalKey) {
-    for piece in key.split_inclusive(|&byte| byte == 0) {
-        out.extend_from_slice(piece);
-        if piece.last() == Some(&0) {
-            out.push(u8::MAX);
-        }
+    let mut rest = key;
+    while let Some(zero) = memchr::memchr(0, rest) {
+        out.extend_from_slice(&rest[..=zero]);
+        out.push(u8::MAX);
+        rest = &rest[zero + 1..];
     }
-    out.extend_from_slice(&[0, 0]);
+    out.extend_from_slice(rest);
+    out.extend([0, 0]);
 }
 
 fn first_row(key: &[u8], time: Option<Timestamp>) -> Blob {

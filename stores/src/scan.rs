@@ -30,18 +30,31 @@ pub struct Selection {
     highest_tie: i64,
     /// Whether `rows` are those of the index.
     pub(crate) by_time: bool,
+    /// If `rows` are one key's, the length of that as each of them starts with it.
+    key_length: Option<usize>,
 }
 
 impl Selection {
     /// These keys of a key-value store. The default range selects all of a store of any kind.
     pub fn plain(rows: KeyRange) -> Self {
-        Self { rows, times: BEFORE_TIME..=Timestamp::MAX, highest_tie: i64::MAX, by_time: false }
+        Self {
+            rows,
+            times: BEFORE_TIME..=Timestamp::MAX,
+            highest_tie: i64::MAX,
+            by_time: false,
+            key_length: None,
+        }
     }
 
     /// The slots of one key whose times lie in `times`.
     pub fn of_key(key: &[u8], times: RangeInclusive<Timestamp>) -> Self {
         let rows = rows_of_key(key, *times.start(), *times.end());
-        Self { times, ..Self::plain(rows) }
+        Self { times, key_length: Some(rows.start.len() - size_of::<i64>()), ..Self::plain(rows) }
+    }
+
+    #[inline]
+    pub(crate) fn key(&self) -> Option<&[u8]> {
+        self.rows.start.get(..self.key_length?)
     }
 
     /// The slots of a range of keys whose times lie in `times`.
@@ -112,7 +125,7 @@ impl<'a> Scan<'a> {
                 slot.insert(Merge::new(sources, descending)?)
             }
         };
-        let Selection { rows, times, highest_tie, by_time } = &mut self.selection;
+        let Selection { rows, times, highest_tie, by_time, .. } = &mut self.selection;
         let layout = &self.store.spec().layout;
         while let Some((key, value)) = merge.next()?.filter(|(key, _)| rows.contains(key)) {
             let Some(mut value) = value else { continue };

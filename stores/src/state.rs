@@ -100,6 +100,16 @@ impl TaskState {
         })
     }
 
+    /// Forgets saved writes until they and the backlog fit in `bytes`.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let room = bytes.saturating_sub(self.backlog().total().bytes);
+        while self.stores.iter().map(ByteStore::spare_bytes).sum::<usize>() > room
+            && let Some(largest) = self.stores.iter_mut().max_by_key(|store| store.spare_bytes())
+        {
+            largest.spare_some();
+        }
+    }
+
     /// Takes up what the storage held when it was opened: one `Saved` per persistent store.
     pub fn load(&mut self, saved: Vec<Saved>) {
         self.persistent_mut().zip(saved).for_each(|(store, saved)| store.load(saved));

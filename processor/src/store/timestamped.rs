@@ -21,7 +21,10 @@ impl<S: Serde> Serde for WithTimestamp<S> {
         ensure!(time >= Timestamp::EPOCH, "its timestamp, {time}, is negative");
         // The serde gets a buffer to itself, as it does everywhere else.
         self.0.serialize(&item.value, out)?;
-        out.splice(..0, time.as_millis().to_be_bytes());
+        let (length, time) = (out.len(), time.as_millis().to_be_bytes());
+        out.extend_from_slice(&time);
+        out.copy_within(..length, time.len());
+        out[..time.len()].copy_from_slice(&time);
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The writes of one or more epochs, one row per key.
 
+mod groups;
 mod order;
 mod rows;
 
@@ -10,6 +11,7 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
+use self::groups::{Groups, Margins};
 use self::order::Order;
 use self::rows::Rows;
 use crate::range::KeyRange;
@@ -49,6 +51,20 @@ pub(crate) struct Layer {
     table: HashTable<(u32, u32)>,
     /// Built by the first scan, so that a store that is never scanned pays only for hashing.
     order: OnceLock<Order>,
+    /// The same, by the first scan of one key's slots.
+    groups: OnceLock<Groups>,
+}
+
+/// Keys are short, and calling `memcmp` costs more than comparing them.
+#[inline]
+fn same(a: &[u8], b: &[u8]) -> bool {
+    let (words, others) = (a.as_chunks::<8>().0, b.as_chunks::<8>().0);
+    match (a.last_chunk::<8>(), b.last_chunk::<8>()) {
+        (Some(end), Some(other)) if a.len() == b.len() && a.len() <= 64 => {
+            end == other && words.iter().zip(others).all(|(word, other)| word == other)
+        }
+        _ => a == b,
+    }
 }
 
 impl Layer {
@@ -56,7 +72,7 @@ impl Layer {
     #[inline]
     pub fn find(&self, Hashed(key, hash): Hashed<'_>) -> Option<u32> {
         self.table
-            .find(widened(hash), |&(id, it)| it == hash && self.rows.key(id) == key)
+            .find(widened(hash), |&(id, it)| it == hash && same(self.rows.key(id), key))
             .map(|it| it.0)
     }
 
@@ -70,8 +86,8 @@ impl Layer {
     #[inline]
     pub fn put(&mut self, Hashed(key, hash): Hashed<'_>, value: Option<&[u8]>) -> u32 {
         let rows = &mut self.rows;
-        let same = |&(id, it): &(u32, u32)| it == hash && rows.key(id) == key;
-        match self.table.entry(widened(hash), same, |&(_, it)| widened(it)) {
+        let fits = |&(id, it): &(u32, u32)| it == hash && same(rows.key(id), key);
+        match self.table.entry(widened(hash), fits, |&(_, it)| widened(it)) {
             Entry::Occupied(found) => {
                 rows.replace(found.get().0, key, value);
                 found.get().0
@@ -81,9 +97,18 @@ impl Layer {
                 if let Some(order) = self.order.get_mut() {
                     order.insert(rows, id);
                 }
+                if let Some(groups) = self.groups.get_mut() {
+                    groups.push(key);
+                }
                 id
             }
         }
+    }
+
+    /// As `put`, for a key whose row has been found.
+    #[inline]
+    pub fn replace(&mut self, id: u32, key: &[u8], value: Option<&[u8]>) {
+        self.rows.replace(id, key, value);
     }
 
     /// Empties the layer, and keeps room for about as many keys as it had.
@@ -93,7 +118,7 @@ impl Layer {
         }
         self.table.clear();
         self.rows.clear();
-        self.order = OnceLock::new();
+        (self.order, self.groups) = Default::default();
     }
 
     #[inline]
@@ -116,6 +141,15 @@ impl Layer {
         self.order.get_or_init(|| Order::new(&self.rows)).runs(&self.rows, range)
     }
 
+    /// The rows whose keys are `key` within `margins`, the latest first, and perhaps a few others.
+    #[inline]
+    pub fn group(&self, key: Hashed<'_>, margins: Margins) -> impl Iterator<Item = Write<'_>> {
+        self.groups
+            .get_or_init(|| Groups::new(&self.rows, margins))
+            .chain(key)
+            .map(|id| self.row(id))
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.rows.len()
@@ -128,7 +162,7 @@ impl Layer {
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.rows.bytes() + self.len() * INDEX_BYTES
+        self.rows.bytes() + self.len() * INDEX_BYTES + self.groups.get().map_or(0, Groups::bytes)
     }
 }
 
@@ -161,6 +195,24 @@ mod tests {
                 assert!(found.into_iter().eq(expected.filter(|(key, _)| key.starts_with(b"1"))));
             }
         }
+    }
+
+    #[test]
+    fn long_keys_that_differ_anywhere_are_told_apart_and_sorted() {
+        let (mut layer, mut model) = (Layer::default(), BTreeMap::new());
+        for (length, place) in
+            (1..80).flat_map(|length| (0..length).map(move |place| (length, place)))
+        {
+            let (zeros, mut key) = (vec![0; length], vec![0; length]);
+            key[place] = 1;
+            assert!(!same(&key, &zeros) && same(&key, &key.clone()) && !same(&zeros, &zeros[1..]));
+            for key in [key, zeros] {
+                let key = [b"common", &key[..]].concat();
+                layer.put(Hashed::new(&key), None);
+                model.insert(key, ());
+            }
+        }
+        assert!(layer.sorted().map(|(key, _)| key).eq(model.keys()));
     }
 
     #[test]

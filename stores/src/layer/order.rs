@@ -5,6 +5,8 @@ use crate::range::KeyRange;
 
 /// A new row shifts at most this many others, and the long run is shifted once for this many rows.
 const RECENT_ROWS: usize = 1024;
+/// With a row's number, they fill 128 bits.
+const HEAD_BYTES: usize = 12;
 
 /// Two sorted runs of row numbers, which have no key in common.
 pub(super) struct Order {
@@ -12,10 +14,26 @@ pub(super) struct Order {
     recent: Vec<u32>,
 }
 
+/// Comparing two rows would miss the processor's cache twice. So each gets a number made of the
+/// first bytes that not all keys have in common, and only equal numbers look further.
 pub(super) fn sorted(rows: &Rows) -> Vec<u32> {
-    let mut ids = Vec::from_iter(0..rows.len() as u32);
-    ids.sort_unstable_by_key(|&id| rows.key(id));
-    ids
+    let ids = 0..rows.len() as u32;
+    let common = ids.clone().map(|id| rows.key(id)).reduce(|common, key| {
+        &common[..common.iter().zip(key).take_while(|(a, b)| a == b).count()]
+    });
+    let head = |id| {
+        let (rest, mut head) =
+            (&rows.key(id)[common.map_or(0, <[u8]>::len)..], [0; HEAD_BYTES + 4]);
+        let length = rest.len().min(HEAD_BYTES);
+        head[..length].copy_from_slice(&rest[..length]);
+        u128::from_be_bytes(head) | u128::from(id)
+    };
+    let mut heads = Vec::from_iter(ids.map(head));
+    heads.sort_unstable();
+    for ties in heads.chunk_by_mut(|a, b| a >> 32 == b >> 32) {
+        ties.sort_unstable_by_key(|&head| rows.key(head as u32));
+    }
+    heads.iter().map(|&head| head as u32).collect()
 }
 
 /// How many rows of `run` come before `key`.

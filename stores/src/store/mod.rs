@@ -4,26 +4,27 @@
 mod changelog;
 mod index;
 mod key_value;
+mod read;
+mod recent;
 mod slots;
 mod versioned;
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use millbeck_core::{Batch, Error, ErrorKind, Timestamp};
+use millbeck_core::{Batch, Error, Timestamp};
 
 pub use self::changelog::Logged;
 use self::key_value::Sweep;
+use self::recent::Recent;
 pub use self::versioned::{Placement, RawVersion};
-use crate::base::{Base, Stretch};
+use crate::base::Base;
 use crate::changes::{Changes, PendingChange, Stamp};
 use crate::layer::{Hashed, Layer};
-use crate::layout::{Now, Progress};
+use crate::layout::Progress;
 use crate::mark::{Mark, write_bookmark};
 use crate::range::Blob;
-use crate::scan::{Rows, Scan, Selection, directed};
 use crate::spec::StoreSpec;
 use crate::state::{Backlog, Load};
 use crate::storage::{Saved, StoreCheckpoint};
@@ -84,6 +85,7 @@ pub struct ByteStore {
     /// Stays empty in an in-memory store, which commits straight to its base.
     committed: Layer,
     saving: Option<Arc<Layer>>,
+    recent: Recent,
     base: Base,
     /// As of the latest write, the last seal and the last commit.
     progress: Progress,
@@ -113,6 +115,7 @@ impl ByteStore {
             sealed: Epoch::default(),
             committed: Layer::default(),
             saving: None,
+            recent: Recent::default(),
             progress: Progress::default(),
             sealed_progress: Progress::default(),
             committed_progress: Progress::default(),
@@ -130,85 +133,6 @@ impl ByteStore {
     #[inline]
     pub fn spec(&self) -> &StoreSpec {
         &self.spec
-    }
-
-    #[inline]
-    fn layers(&self, view: View) -> impl Iterator<Item = &Layer> {
-        let uncommitted = if view == View::Latest { 0 } else { 2 };
-        let layers = [&self.open.layer, &self.sealed.layer, &self.committed];
-        let layers = layers.into_iter().skip(uncommitted).chain(self.saving.as_deref());
-        layers.filter(|layer| !layer.is_empty())
-    }
-
-    /// The times of the slots that there can be.
-    #[inline]
-    fn retained(&self, view: View) -> RangeInclusive<Timestamp> {
-        let progress = if view == View::Latest { self.progress } else { self.committed_progress };
-        self.spec.layout.horizon(progress)..=progress.time
-    }
-
-    /// Passes what is stored under a local key, expired or not, to `read`.
-    #[inline]
-    fn read<T>(
-        &self,
-        view: View,
-        key: &[u8],
-        read: impl FnOnce(&[u8]) -> T,
-    ) -> Result<Option<T>, Error> {
-        let hashed = Hashed::new(key);
-        if let Some(value) = self.layers(view).find_map(|layer| layer.get(hashed)) {
-            return Ok(value.map(read));
-        }
-        let found = self.base.get(key, self.spec.layout.prefix_length(), read);
-        found.map_err(|cause| self.unreadable(cause))
-    }
-
-    /// The selected rows that have not expired.
-    pub fn scan(&self, view: View, mut selection: Selection, now: Now) -> Scan<'_> {
-        if self.spec.layout.retention().is_some() {
-            let (wanted, retained) = (&selection.times, self.retained(view));
-            selection.times =
-                *wanted.start().max(retained.start())..=*wanted.end().min(retained.end());
-        }
-        Scan::new(self, view, selection, Some(now))
-    }
-
-    /// What a scan merges: within each segment, the newest first. `times` must be retained.
-    pub(crate) fn sources(
-        &self,
-        view: View,
-        Selection { rows, times, by_time, .. }: &Selection,
-        descending: bool,
-    ) -> anyhow::Result<Vec<Rows<'_>>> {
-        let (layout, mut sources) = (&self.spec.layout, Vec::new());
-        let prefix_length = layout.prefix_length();
-        let segments = layout.segment(*times.start())..=layout.segment(*times.end());
-        for segment in segments.step_by(1 + usize::from(layout.indexed)) {
-            let segment = segment + u64::from(*by_time);
-            let local = if prefix_length > 0 { rows.in_segment(segment) } else { rows.clone() };
-            for layer in self.layers(view) {
-                for run in layer.runs(&local).into_iter().filter(|run| !run.is_empty()) {
-                    let rows = run.iter().map(move |&id| {
-                        let (key, value) = layer.row(id);
-                        Ok((Blob::from_slice(&key[prefix_length..]), value.map(Blob::from_slice)))
-                    });
-                    sources.push(directed(rows, descending));
-                }
-            }
-            let stretch = Stretch { segment, prefix_length, rows, local };
-            sources.extend(self.base.rows(stretch, descending)?);
-        }
-        Ok(sources)
-    }
-
-    #[cold]
-    pub(crate) fn unreadable(&self, cause: anyhow::Error) -> Error {
-        if let Base::File(snapshot) = &self.base {
-            snapshot.damage.note(&cause);
-        }
-        Error::new(ErrorKind::Storage, format!("cannot read the store {:?}", self.spec.name))
-            .caused_by(cause)
-            .advise("Check the disk and restart: a damaged file is rebuilt from the changelog")
     }
 
     /// Sets what is stored under a local key, or with `None` deletes it.
@@ -232,10 +156,13 @@ impl ByteStore {
             return Ok(());
         };
         let hashed = Hashed::new(key);
+        let mut found = None;
         if self.changes.is_some() && matches!(entry, Entry::Open(_)) {
-            self.note_change(key, hashed, value, stamp)?;
+            found = self.open.layer.find(hashed);
+            self.note_change(key, found, value, stamp)?;
         }
-        let row = self.open.layer.put(hashed, value);
+        found.inspect(|&row| self.open.layer.replace(row, key, value));
+        let row = found.unwrap_or_else(|| self.open.layer.put(hashed, value));
         match self.open.timestamps.get_mut(row as usize) {
             Some(timestamp) => *timestamp = stamp.timestamp,
             None => self.open.timestamps.push(stamp.timestamp),
@@ -243,15 +170,17 @@ impl ByteStore {
         Ok(())
     }
 
+    /// `row` is the key's in the open layer, if it has one.
+    #[inline]
     fn note_change(
         &mut self,
         key: &[u8],
-        hashed: Hashed<'_>,
+        row: Option<u32>,
         value: Option<&[u8]>,
         stamp: &Stamp,
     ) -> Result<(), Error> {
         let layout = self.spec.layout;
-        let (row, new) = (self.open.layer.find(hashed), value.map(|new| layout.split_value(new).0));
+        let new = value.map(|new| layout.split_value(new).0);
         if row.zip(self.changes.as_mut()).is_some_and(|(row, all)| all.amend(row, new, stamp)) {
             return Ok(());
         }
@@ -396,7 +325,17 @@ impl ByteStore {
 
     pub(crate) fn load(&mut self, Saved { base, mark, progress }: Saved) {
         (self.base, self.mark, self.committed_progress) = (base, mark, progress);
+        self.recent = Recent::at(progress.time);
         self.roll_back();
+    }
+
+    /// The memory that it keeps only to read faster.
+    pub(crate) fn spare_bytes(&self) -> usize {
+        self.recent.bytes()
+    }
+
+    pub(crate) fn spare_some(&mut self) {
+        self.recent.forget_oldest();
     }
 
     pub(crate) fn is_saving(&self) -> bool {
@@ -419,6 +358,9 @@ impl ByteStore {
     }
 
     pub(crate) fn finish_checkpoint(&mut self, saved: Saved) {
-        (self.base, self.saving) = (saved.base, None);
+        self.base = saved.base;
+        if let Some(layer) = self.saving.take() {
+            self.recent.push(layer, saved.progress.time);
+        }
     }
 }

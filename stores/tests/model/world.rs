@@ -220,6 +220,9 @@ impl World {
         let saved = self.storage.as_ref().unwrap().save(&checkpoint).unwrap();
         self.compare(View::Latest);
         self.state.finish_checkpoint(saved);
+        // None, some or all of the saved layers stay in memory.
+        let room = 1 << self.random.random_range(0..16);
+        self.state.shrink_to(room);
     }
 
     /// A crash, perhaps just after a checkpoint was written; or with `rebuild`, a restore from nothing.

@@ -1,0 +1,58 @@
+//! A layer's rows by the user's key, so that one key's windows are found with no search.
+
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+use super::rows::Rows;
+use super::{Hashed, widened};
+
+/// The lengths of what stands before and after the user's key in each row's key.
+pub(crate) type Margins = (usize, usize);
+
+const NONE: u32 = u32::MAX;
+
+/// A chain of rows for each hash. Keys that collide share one.
+pub(super) struct Groups {
+    margins: Margins,
+    /// The latest row of each chain, and its hash.
+    latest: HashTable<(u32, u32)>,
+    /// For each row, the one before it in its chain.
+    earlier: Vec<u32>,
+}
+
+impl Groups {
+    pub fn new(rows: &Rows, margins: Margins) -> Self {
+        let mut groups = Self { margins, latest: HashTable::new(), earlier: Vec::new() };
+        (0..rows.len() as u32).for_each(|id| groups.push(rows.key(id)));
+        groups
+    }
+
+    /// Adds the next row.
+    #[inline]
+    pub fn push(&mut self, key: &[u8]) {
+        let own = key.get(self.margins.0..key.len().saturating_sub(self.margins.1));
+        let (Hashed(_, hash), id) =
+            (Hashed::new(own.unwrap_or_default()), self.earlier.len() as u32);
+        let before = match self.latest.entry(widened(hash), |it| it.1 == hash, |it| widened(it.1)) {
+            Entry::Occupied(mut chain) => std::mem::replace(&mut chain.get_mut().0, id),
+            Entry::Vacant(chain) => {
+                chain.insert((id, hash));
+                NONE
+            }
+        };
+        self.earlier.push(before);
+    }
+
+    #[inline]
+    pub fn chain(&self, Hashed(_, hash): Hashed<'_>) -> impl Iterator<Item = u32> {
+        let latest = self.latest.find(widened(hash), |it| it.1 == hash).map(|it| it.0);
+        std::iter::successors(latest, |&id| {
+            Some(self.earlier[id as usize]).filter(|&it| it != NONE)
+        })
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        4 * self.earlier.len() + 16 * self.latest.len()
+    }
+}

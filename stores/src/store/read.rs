@@ -1,0 +1,145 @@
+//! Where a read looks: the layers from the newest on, and then the base.
+
+use std::ops::RangeInclusive;
+
+use millbeck_core::{Error, ErrorKind, Timestamp};
+use smallvec::SmallVec;
+
+use super::{ByteStore, View};
+use crate::base::{Base, Stretch, split_segment};
+use crate::layer::{Hashed, Layer, Write};
+use crate::layout::{Now, Shape};
+use crate::range::Blob;
+use crate::scan::{Rows, Scan, Selection, directed};
+
+const LONGEST_CHAIN: usize = 24;
+
+fn copied<'a>(
+    rows: impl DoubleEndedIterator<Item = Write<'a>> + 'a,
+    prefix_length: usize,
+    descending: bool,
+) -> Rows<'a> {
+    let copy = move |(key, value): Write<'a>| {
+        Ok((Blob::from_slice(&key[prefix_length..]), value.map(Blob::from_slice)))
+    };
+    directed(rows.map(copy), descending)
+}
+
+impl ByteStore {
+    #[inline]
+    fn layers(&self, view: View) -> impl Iterator<Item = &Layer> {
+        let uncommitted = if view == View::Latest { 0 } else { 2 };
+        let layers = [&self.open.layer, &self.sealed.layer, &self.committed];
+        let layers = layers.into_iter().skip(uncommitted).chain(self.saving.as_deref());
+        layers.filter(|layer| !layer.is_empty())
+    }
+
+    /// The times of the slots that there can be.
+    #[inline]
+    pub(super) fn retained(&self, view: View) -> RangeInclusive<Timestamp> {
+        let progress = if view == View::Latest { self.progress } else { self.committed_progress };
+        self.spec.layout.horizon(progress)..=progress.time
+    }
+
+    /// Passes what is stored under a local key, expired or not, to `read`.
+    #[inline]
+    pub(super) fn read<T>(
+        &self,
+        view: View,
+        key: &[u8],
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>, Error> {
+        let hashed = Hashed::new(key);
+        let mut layers = self.layers(view).chain(self.recent.layers());
+        if let Some(value) = layers.find_map(|layer| layer.get(hashed)) {
+            return Ok(value.map(read));
+        }
+        let found = self.base.get(key, self.spec.layout.prefix_length(), read);
+        found.map_err(|cause| self.unreadable(cause))
+    }
+
+    /// The selected rows that have not expired.
+    pub fn scan(&self, view: View, mut selection: Selection, now: Now) -> Scan<'_> {
+        if self.spec.layout.retention().is_some() {
+            let (wanted, retained) = (&selection.times, self.retained(view));
+            selection.times =
+                *wanted.start().max(retained.start())..=*wanted.end().min(retained.end());
+        }
+        Scan::new(self, view, selection, Some(now))
+    }
+
+    /// What a scan merges: for each key, the newest first. `times` must be retained.
+    pub(crate) fn sources(
+        &self,
+        view: View,
+        selection: &Selection,
+        descending: bool,
+    ) -> anyhow::Result<Vec<Rows<'_>>> {
+        let (layout, Selection { rows, times, by_time, .. }) = (&self.spec.layout, selection);
+        let prefix_length = layout.prefix_length();
+        let segments = layout.segment(*times.start())..=layout.segment(*times.end());
+        let segments =
+            segments.step_by(1 + usize::from(layout.indexed)).map(|it| it + u64::from(*by_time));
+        let local =
+            |segment| if prefix_length > 0 { rows.in_segment(segment) } else { rows.clone() };
+        // Only a window's or a session's time is sure to be no later than the store's own.
+        let timed = matches!(layout.shape, Shape::Window { .. } | Shape::Session { .. });
+        let saved = selection
+            .key()
+            .filter(|_| timed && self.spec.is_persistent())
+            .and_then(|_| self.recent.since(*times.start()));
+        let (reads_base, key) = (saved.is_none(), selection.key().map(Hashed::new));
+        let mut sources = Vec::new();
+        for layer in self.layers(view).chain(saved.into_iter().flatten()) {
+            if let Some(few) = key.and_then(|key| self.few_slots(layer, key, selection)) {
+                sources.extend(
+                    (!few.is_empty()).then(|| copied(few.into_iter(), prefix_length, descending)),
+                );
+                continue;
+            }
+            let runs = segments.clone().flat_map(|segment| layer.runs(&local(segment)));
+            let runs =
+                runs.filter(|run| !run.is_empty()).map(|run| run.iter().map(|&id| layer.row(id)));
+            sources.extend(runs.map(|run| copied(run, prefix_length, descending)));
+        }
+        for segment in segments.filter(|_| reads_base) {
+            let stretch = Stretch { segment, prefix_length, rows, local: local(segment) };
+            sources.extend(self.base.rows(stretch, descending)?);
+        }
+        Ok(sources)
+    }
+
+    /// A layer's selected rows of one key, in order, unless that key has so many that a search is quicker.
+    #[inline]
+    fn few_slots<'a>(
+        &self,
+        layer: &'a Layer,
+        key: Hashed<'_>,
+        selection: &Selection,
+    ) -> Option<SmallVec<[Write<'a>; 2]>> {
+        let (layout, mut few) = (&self.spec.layout, SmallVec::<[Write<'a>; 2]>::new());
+        let margins = (layout.prefix_length(), layout.times_length());
+        for (count, row) in layer.group(key, margins).enumerate() {
+            if count == LONGEST_CHAIN {
+                return None;
+            }
+            // Other kinds of row lie in other segments, and can look like a slot.
+            let (segment, rest) = split_segment(row.0, margins.0);
+            if selection.rows.contains(rest) && segment == layout.segment(layout.times(rest).0) {
+                few.push(row);
+            }
+        }
+        few.sort_unstable();
+        Some(few)
+    }
+
+    #[cold]
+    pub(crate) fn unreadable(&self, cause: anyhow::Error) -> Error {
+        if let Base::File(snapshot) = &self.base {
+            snapshot.damage.note(&cause);
+        }
+        Error::new(ErrorKind::Storage, format!("cannot read the store {:?}", self.spec.name))
+            .caused_by(cause)
+            .advise("Check the disk and restart: a damaged file is rebuilt from the changelog")
+    }
+}

@@ -9,6 +9,7 @@
 //! | [`flush`] | It polls in steps of 100 ms, and does not cut `linger.ms` short |
 //! | [`set_token`] | It gives an admin client no OAUTHBEARER token |
 //! | [`describe_group`] | It asks every broker, and fails if any one is unreachable |
+//! | [`group_offsets`] | It asks only about its own group, and only for partitions that it names |
 //! | [`describe_topics`] | It has no topic ids, which tell a recreated topic from the old one |
 
 use std::ffi::{CStr, CString, c_char, c_void};
@@ -448,13 +449,28 @@ pub fn describe_topics<C: ClientContext>(
     }
 }
 
-/// Asks a group's coordinator whether the group is stable, and for its members' ids.
+/// A consumer group, as its coordinator has it.
+#[derive(Default)]
+pub struct GroupDescription {
+    /// False also for a group of a kind that librdkafka does not know, such as a streams group.
+    pub exists: bool,
+    /// Whether it has members, and they are not rebalancing.
+    pub stable: bool,
+    /// The assignor that its members have agreed on, if they have.
+    pub assignor: String,
+    /// Its members' ids.
+    pub members: Vec<String>,
+}
+
+/// Asks a group's coordinator about it.
 pub fn describe_group<C: ClientContext>(
     client: &Client<C>,
     group: &str,
     timeout: Duration,
-) -> Result<(bool, Vec<String>), Failure> {
-    use c::rd_kafka_consumer_group_state_t::RD_KAFKA_CONSUMER_GROUP_STATE_STABLE as STABLE;
+) -> Result<GroupDescription, Failure> {
+    use c::rd_kafka_consumer_group_state_t::{
+        RD_KAFKA_CONSUMER_GROUP_STATE_DEAD as DEAD, RD_KAFKA_CONSUMER_GROUP_STATE_STABLE as STABLE,
+    };
     let name = c_string(group)?;
     // SAFETY: as in `describe_topics`.
     unsafe {
@@ -469,11 +485,43 @@ pub fn describe_group<C: ClientContext>(
         })?;
         let (result, mut count) = (c::rd_kafka_event_DescribeConsumerGroups_result(event.0), 0);
         let first = c::rd_kafka_DescribeConsumerGroups_result_groups(result, &mut count);
-        let Some(&[group]) = items(first, count) else { return Ok((false, Vec::new())) };
+        let Some(&[group]) = items(first, count) else { return Ok(GroupDescription::default()) };
         check(c::rd_kafka_ConsumerGroupDescription_error(group))?;
         let members = (0..c::rd_kafka_ConsumerGroupDescription_member_count(group))
             .map(|index| c::rd_kafka_ConsumerGroupDescription_member(group, index))
             .map(|member| string(c::rd_kafka_MemberDescription_consumer_id(member)));
-        Ok((c::rd_kafka_ConsumerGroupDescription_state(group) == STABLE, members.collect()))
+        let state = c::rd_kafka_ConsumerGroupDescription_state(group);
+        Ok(GroupDescription {
+            exists: state != DEAD,
+            stable: state == STABLE,
+            assignor: string(c::rd_kafka_ConsumerGroupDescription_partition_assignor(group)),
+            members: members.collect(),
+        })
+    }
+}
+
+/// Every offset that a group has committed, with its topic and partition. It waits for no transaction.
+pub fn group_offsets<C: ClientContext>(
+    client: &Client<C>,
+    group: &str,
+    timeout: Duration,
+) -> Result<Vec<(String, i32, i64)>, Failure> {
+    let name = c_string(group)?;
+    // SAFETY: as in `describe_topics`. A null list of partitions asks for all of them.
+    unsafe {
+        let wanted = c::rd_kafka_ListConsumerGroupOffsets_new(name.as_ptr(), ptr::null());
+        let wanted = Owned(wanted, c::rd_kafka_ListConsumerGroupOffsets_destroy);
+        let event = administer(client, timeout, |options, queue| {
+            let (client, mut wanted) = (client.native_ptr(), [wanted.0]);
+            c::rd_kafka_ListConsumerGroupOffsets(client, wanted.as_mut_ptr(), 1, options, queue);
+        })?;
+        let (result, mut count) = (c::rd_kafka_event_ListConsumerGroupOffsets_result(event.0), 0);
+        let first = c::rd_kafka_ListConsumerGroupOffsets_result_groups(result, &mut count);
+        let Some(&[group]) = items(first, count) else { return Ok(Vec::new()) };
+        check(c::rd_kafka_group_result_error(group))?;
+        let list = c::rd_kafka_group_result_partitions(group).as_ref();
+        let entries = list.and_then(|list| items(list.elems, list.cnt.try_into().ok()?));
+        let offsets = entries.unwrap_or_default().iter().filter(|entry| entry.offset >= 0);
+        Ok(offsets.map(|entry| (string(entry.topic), entry.partition, entry.offset)).collect())
     }
 }

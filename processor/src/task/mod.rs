@@ -31,7 +31,7 @@ use crate::policy::ErrorPolicy;
 use crate::processor::{MAX_CHANGE_ROUNDS, endless_changes};
 use crate::punctuation::{Call, Clock};
 use crate::store::{Access, GlobalState, Tools};
-use crate::topology::{Id, SourcePlan, SubTopology};
+use crate::topology::{Id, RecordTime, SourcePlan, SubTopology};
 
 /// The part of the configuration that shapes a task's results.
 #[derive(Clone, Debug)]
@@ -46,6 +46,8 @@ pub struct TaskSettings {
     pub writes_timestamp_zero: bool,
     /// The size limit of an output or changelog record.
     pub max_record_bytes: usize,
+    /// The timestamps of a source that has no extractor of its own.
+    pub record_time: RecordTime,
     /// What to do about bad records.
     pub error_policy: ErrorPolicy,
     /// Where those go that the policy wants as dead letters.
@@ -61,6 +63,7 @@ impl TaskSettings {
             record_cache: true,
             writes_timestamp_zero: false,
             max_record_bytes: 1 << 20,
+            record_time: RecordTime::default(),
             error_policy: ErrorPolicy::default(),
             dead_letter_topic: None,
         }

@@ -18,7 +18,9 @@ use millbeck_core::{Error, ErrorKind};
 pub use self::builder::{ProcessorBuilder, TopologyBuilder};
 pub use self::node::{Branch, Node};
 pub use self::sink::{Repartition, Sink};
-pub use self::source::{OffsetReset, Source, SourcePlan, Subscription, TimestampExtractor};
+pub use self::source::{
+    OffsetReset, RecordTime, Source, SourcePlan, Subscription, TimestampExtractor,
+};
 use crate::asynchronous::Calls;
 use crate::store::{Store, StoreKind, StorePlan};
 use crate::task::TaskSettings;

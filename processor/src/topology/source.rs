@@ -7,7 +7,7 @@ use millbeck_core::{Codec, DropReason, ErrorKind, RawRecord, Record, Timestamp, 
 use regex::Regex;
 
 use super::MAIN_PORT;
-use crate::task::flow::{Flow, Halted};
+use crate::task::flow::{Env, Flow, Halted};
 use crate::task::input::Reader;
 
 /// Where to start in a partition that has no committed offset, or whose offset is out of range.
@@ -26,11 +26,24 @@ pub enum OffsetReset {
 type CustomTime<K, V> =
     Arc<dyn Fn(&Record<K, V>, Option<Timestamp>) -> Result<Option<Timestamp>> + Send + Sync>;
 
-enum Extraction<K, V> {
-    RecordOrFail,
-    RecordOrSkip,
-    RecordOrPartitionTime,
+/// The ways to a timestamp that need no code of the user's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RecordTime {
+    /// [`TimestampExtractor::record_time`].
+    #[default]
+    OrFail,
+    /// [`TimestampExtractor::record_time_or_skip`].
+    OrSkip,
+    /// [`TimestampExtractor::record_time_or_partition_time`].
+    OrPartitionTime,
+    /// [`TimestampExtractor::wall_clock`].
     WallClock,
+}
+
+enum Extraction<K, V> {
+    /// As `default.timestamp.extractor` says.
+    Configured,
+    BuiltIn(RecordTime),
     Custom(CustomTime<K, V>),
 }
 
@@ -38,25 +51,26 @@ enum Extraction<K, V> {
 pub struct TimestampExtractor<K, V>(Extraction<K, V>);
 
 impl<K, V> TimestampExtractor<K, V> {
-    /// The record's own timestamp; an invalid one is an error. The default.
+    /// The record's own timestamp; an invalid one is an error. The default, unless
+    /// `default.timestamp.extractor` names another.
     pub fn record_time() -> Self {
-        Self(Extraction::RecordOrFail)
+        Self(Extraction::BuiltIn(RecordTime::OrFail))
     }
 
     /// The record's own timestamp; a record with an invalid one is skipped and counted.
     pub fn record_time_or_skip() -> Self {
-        Self(Extraction::RecordOrSkip)
+        Self(Extraction::BuiltIn(RecordTime::OrSkip))
     }
 
     /// The record's own timestamp; an invalid one becomes the highest so far in its partition, and
     /// is an error if there has been none.
     pub fn record_time_or_partition_time() -> Self {
-        Self(Extraction::RecordOrPartitionTime)
+        Self(Extraction::BuiltIn(RecordTime::OrPartitionTime))
     }
 
     /// The time at which the record is read.
     pub fn wall_clock() -> Self {
-        Self(Extraction::WallClock)
+        Self(Extraction::BuiltIn(RecordTime::WallClock))
     }
 
     /// What `extract` makes of the decoded record and of the highest timestamp so far in its
@@ -75,16 +89,22 @@ impl<K, V> TimestampExtractor<K, V> {
         &self,
         record: &Record<K, V>,
         partition_time: Option<Timestamp>,
-        now: Timestamp,
+        env: &Env,
     ) -> Result<Option<Timestamp>> {
         let valid = |time: &Timestamp| *time >= Timestamp::EPOCH;
-        Ok(match &self.0 {
-            Extraction::WallClock => Some(now),
-            Extraction::Custom(extract) => extract(record, partition_time)?.filter(valid),
+        let way = match &self.0 {
+            Extraction::Configured => env.settings.record_time,
+            Extraction::BuiltIn(way) => *way,
+            Extraction::Custom(extract) => {
+                return Ok(extract(record, partition_time)?.filter(valid));
+            }
+        };
+        Ok(match way {
+            RecordTime::WallClock => Some(env.now),
             _ if valid(&record.timestamp) => Some(record.timestamp),
-            Extraction::RecordOrSkip => None,
-            Extraction::RecordOrPartitionTime if partition_time.is_some() => partition_time,
-            Extraction::RecordOrPartitionTime | Extraction::RecordOrFail => {
+            RecordTime::OrSkip => None,
+            RecordTime::OrPartitionTime if partition_time.is_some() => partition_time,
+            RecordTime::OrPartitionTime | RecordTime::OrFail => {
                 bail!(
                     "it carries {}; another `TimestampExtractor` could skip or replace that",
                     record.timestamp
@@ -115,7 +135,7 @@ impl<K, V> Source<K, V> {
             wanted,
             name: None,
             offset_reset: None,
-            timestamps: TimestampExtractor::record_time(),
+            timestamps: TimestampExtractor(Extraction::Configured),
             max_ahead: None,
         }
     }
@@ -278,7 +298,7 @@ impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
                     .map(|()| None);
             }
         };
-        match catch_panic(|| self.timestamps.extract(&record, partition_time, flow.env.now)) {
+        match catch_panic(|| self.timestamps.extract(&record, partition_time, flow.env)) {
             Ok(Some(timestamp))
                 if self.max_ahead.is_some_and(|limit| timestamp > flow.env.now + limit) =>
             {

@@ -11,14 +11,19 @@ use millbeck_processor::topology::OffsetReset;
 use super::keys::{self, PREFIXES, RAW_PREFIX, Rule, TAG_PREFIX, TOPIC_PREFIX};
 use super::tokens::{Fetch, OAuthToken};
 use super::values::{INT, Mistakes, Properties};
-use super::{Client, Config, Guarantee, MemoryBudget, clients, file};
+use super::{Client, Config, Guarantee, MemoryBudget, classes, clients, file};
 use crate::cluster::memory::MemoryCluster;
 use crate::placement::Rules;
 use crate::progress::{RestoreListener, RestoreProgress};
 use crate::state::{State, StateListener};
 
-const GUARANTEES: [(&str, Guarantee); 2] =
-    [("at_least_once", Guarantee::AtLeastOnce), ("exactly_once_v2", Guarantee::ExactlyOnce)];
+const GUARANTEES: [(&str, Guarantee); 4] = [
+    ("at_least_once", Guarantee::AtLeastOnce),
+    ("exactly_once_v2", Guarantee::ExactlyOnce),
+    // Kafka Streams 3 has these too, with the same results.
+    ("exactly_once", Guarantee::ExactlyOnce),
+    ("exactly_once_beta", Guarantee::ExactlyOnce),
+];
 const RESETS: [(&str, OffsetReset); 3] = [
     ("earliest", OffsetReset::Earliest),
     ("latest", OffsetReset::Latest),
@@ -60,6 +65,14 @@ impl ConfigBuilder {
             return self.state_dir(value);
         }
         self.properties.insert(key.to_owned(), value);
+        self
+    }
+
+    /// Takes back a key, as it was spelled: one of the application's own in a file that Java reads
+    /// too, or one that names a Java class whose work the Rust code does.
+    pub fn unset(mut self, key: &str) -> Self {
+        self.state_dir.take_if(|_| key == "state.dir");
+        self.properties.remove(key);
         self
     }
 
@@ -167,9 +180,11 @@ impl ConfigBuilder {
         self.set("checkpoint.max.replay.records", records)
     }
 
-    /// What to do about bad records. The default is to stop.
+    /// What to do about bad records. The default is to stop. It replaces the exception handlers that
+    /// have been set, and one that is set later overrides it for its kind of error.
     pub fn error_policy(self, error_policy: ErrorPolicy) -> Self {
-        Self { error_policy, ..self }
+        let keys = classes::HANDLERS.iter().map(|(key, ..)| *key);
+        Self { error_policy, ..keys.fold(self, Self::unset) }
     }
 
     /// `errors.dead.letter.queue.topic.name`: where the policy's dead letters go. It must exist.
@@ -241,6 +256,7 @@ impl ConfigBuilder {
         {
             read.add(mistake);
         }
+        classes::apply(all, &mut task, read);
         task.max_record_bytes =
             read.size(producer, "max.request.size", 1000..=1_000_000_000, task.max_record_bytes);
         // A record that does not fit the producer's queue could never be sent.
@@ -266,6 +282,10 @@ impl ConfigBuilder {
         let optimization = all
             .get("topology.optimization")
             .and_then(|text| text.parse().map_err(|error: Error| read.add(error.to_string())).ok());
+        let orphaned =
+            all.get("orphaned.topics").into_iter().flat_map(|list| list.split_terminator(','));
+        // Java's -1 sets no limit, which leaves that of the memory budget.
+        let uncommitted = read.number(all, "statestore.uncommitted.max.bytes", -1..=i64::MAX);
         Config {
             task,
             optimization: optimization.unwrap_or_default(),
@@ -279,6 +299,7 @@ impl ConfigBuilder {
                 .number(all, "replication.factor", -1..=i16::MAX.into())
                 .map_or(-1, |n| n as i32),
             topic_config: topic_config.collect(),
+            orphaned_topics: orphaned.map(|name| name.trim().to_owned()).collect(),
             group_instance_id: consumer.get("group.instance.id").cloned(),
             server: all.get("application.server").filter(|it| !it.is_empty()).cloned(),
             tags: tags(all, read),
@@ -305,12 +326,8 @@ impl ConfigBuilder {
                 read.number(all, "windowstore.changelog.additional.retention.ms", 0..=i64::MAX)
                     .map_or(86_400_000, i64::unsigned_abs),
             ),
-            uncommitted_max_bytes: read.size(
-                all,
-                "statestore.uncommitted.max.bytes",
-                1..=INT << 8,
-                64 << 20,
-            ),
+            uncommitted_max_bytes: uncommitted
+                .map_or(64 << 20, |bytes| usize::try_from(bytes).unwrap_or(usize::MAX)),
             max_replay_records: read.size(
                 all,
                 "checkpoint.max.replay.records",
@@ -333,7 +350,7 @@ impl ConfigBuilder {
             delivery_timeout: read.millis(producer, "delivery.timeout.ms", 1000, 120_000),
             start_timeout: read.millis(all, "start.timeout.ms", 1, 15_000),
             close_timeout: read.millis(all, "close.timeout.ms", 1, 30_000),
-            clients: selected.each_ref().map(|java| clients::translate(java, read)),
+            clients: Client::ALL.map(|it| clients::translate(it, &selected[it as usize], read)),
             memory: self.memory,
             fetch_token: self.fetch_token,
             tokens: None,

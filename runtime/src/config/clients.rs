@@ -9,13 +9,19 @@ use crate::cluster::kafka::check_property;
 pub(crate) enum Client {
     MainConsumer,
     RestoreConsumer,
+    GlobalConsumer,
     Producer,
     Admin,
 }
 
 impl Client {
-    pub(super) const ALL: [Self; 4] =
-        [Self::MainConsumer, Self::RestoreConsumer, Self::Producer, Self::Admin];
+    pub(super) const ALL: [Self; 5] = [
+        Self::MainConsumer,
+        Self::RestoreConsumer,
+        Self::GlobalConsumer,
+        Self::Producer,
+        Self::Admin,
+    ];
 
     /// The settings that reach this client, without their prefixes.
     pub(super) fn select(self, all: &Properties) -> Properties {
@@ -23,10 +29,7 @@ impl Client {
         let bare = prefixes.flat_map(|(prefix, _)| {
             all.iter().filter_map(move |(key, value)| Some((key.strip_prefix(prefix)?, value)))
         });
-        let concerns = |key: &str| {
-            key.starts_with(RAW_PREFIX)
-                || keys::lookup(key).is_some_and(|(scope, _)| scope.includes(self))
-        };
+        let concerns = |key: &str| key.starts_with(RAW_PREFIX) || keys::lookup(key, self).is_some();
         bare.filter(|(key, _)| concerns(key))
             .map(|(key, value)| (key.to_owned(), value.clone()))
             .collect()
@@ -34,12 +37,13 @@ impl Client {
 }
 
 /// Gives one client's settings librdkafka's names, and has librdkafka check them.
-pub(super) fn translate(java: &Properties, mistakes: &mut Mistakes) -> Properties {
+pub(super) fn translate(client: Client, java: &Properties, mistakes: &mut Mistakes) -> Properties {
     let mut native = Properties::new();
-    for (key, value) in java {
-        match keys::lookup(key) {
-            Some((_, Rule::Same)) => native.insert(key.clone(), value.clone()),
-            Some((_, Rule::Renamed(name))) => native.insert(name.to_owned(), value.clone()),
+    // Java takes an empty value, such as the default of `client.id`, for none.
+    for (key, value) in java.iter().filter(|(_, value)| !value.is_empty()) {
+        match keys::lookup(key, client) {
+            Some(Rule::Same) => native.insert(key.clone(), value.clone()),
+            Some(Rule::Renamed(name)) => native.insert(name.to_owned(), value.clone()),
             _ => None,
         };
     }

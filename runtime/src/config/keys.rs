@@ -1,8 +1,10 @@
-//! Every key that a configuration may hold, and what becomes of it.
+//! What becomes of a key, by the [table](super::table) and its prefix.
 
 use millbeck_core::check_name;
 
+use super::classes;
 use super::clients::Client;
+use super::table::{KEYS, RESERVED, TOPIC_KEYS};
 
 /// Whom a key concerns. A client's key may stand alone or behind that client's prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +13,7 @@ pub(super) enum Scope {
     AnyClient,
     Consumer,
     Producer,
+    Admin,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,139 +24,31 @@ pub(super) enum Rule {
     Same,
     /// librdkafka has it under this name.
     Renamed(&'static str),
-    /// Safety rests on it, so only these values will do.
-    Only(&'static [&'static str]),
+    /// Only these values will do, for this reason.
+    Only(&'static [&'static str], &'static str),
+    /// It names Java classes. Kafka's own, whose names begin so, are ignored. For any other, this is
+    /// what to do instead.
+    Class(&'static [&'static str], &'static str),
     /// It tunes something that Millbeck does not have, and cannot change results.
     Ignored,
-    /// Ignoring it could change results. This is what to do instead.
+    /// Ignoring it could change results. Unless it is empty, this is what to do instead.
     Refused(&'static str),
 }
 
-use Rule::{Ignored, Only, Own, Refused, Renamed, Same};
-use Scope::{AnyClient, Application, Consumer, Producer};
-
-/// Keys are separated by spaces.
-const KEYS: &[(Scope, Rule, &str)] = &[
-    (
-        Application,
-        Own,
-        "application.id processing.guarantee commit.interval.ms state.dir replication.factor max.task.idle.ms \
-         statestore.cache.max.bytes cache.max.bytes.buffering statestore.uncommitted.max.bytes \
-         repartition.purge.interval.ms checkpoint.interval.ms checkpoint.max.replay.records \
-         memory.budget.bytes topics.check.interval.ms start.timeout.ms close.timeout.ms \
-         state.verify.on.open topology.optimization windowstore.changelog.additional.retention.ms \
-         num.standby.replicas acceptable.recovery.lag max.warmup.replicas state.cleanup.delay.ms \
-         application.server rack.aware.assignment.tags group.join.timeout.ms \
-         errors.dead.letter.queue.topic.name",
-    ),
-    (
-        Application,
-        Ignored,
-        "num.stream.threads poll.ms buffered.records.per.partition built.in.metrics.version \
-         log.summary.interval.ms task.timeout.ms rocksdb.config.setter default.key.serde default.value.serde \
-         enable.transactional.statestores ensure.explicit.internal.resource.naming \
-         probing.rebalance.interval.ms",
-    ),
-    (
-        Application,
-        Refused("give each source a `TimestampExtractor`"),
-        "default.timestamp.extractor",
-    ),
-    (
-        Application,
-        Refused("set an `ErrorPolicy` in code"),
-        "deserialization.exception.handler default.deserialization.exception.handler processing.exception.handler \
-         production.exception.handler default.production.exception.handler",
-    ),
-    (
-        Application,
-        Refused("remove it"),
-        "upgrade.from dsl.store.format dsl.store.suppliers.class default.dsl.store \
-         task.assignor.class processor.wrapper.class",
-    ),
-    (
-        AnyClient,
-        Same,
-        "bootstrap.servers client.id client.rack client.dns.lookup connections.max.idle.ms metadata.max.age.ms \
-         metadata.recovery.strategy metadata.recovery.rebootstrap.trigger.ms reconnect.backoff.ms \
-         reconnect.backoff.max.ms retry.backoff.ms retry.backoff.max.ms socket.connection.setup.timeout.ms \
-         enable.metrics.push security.protocol sasl.mechanism sasl.username sasl.password ssl.key.password \
-         ssl.keystore.password ssl.ca.location ssl.certificate.location ssl.key.location",
-    ),
-    (AnyClient, Renamed("socket.timeout.ms"), "request.timeout.ms"),
-    (
-        AnyClient,
-        Own,
-        "sasl.jaas.config ssl.truststore.location ssl.truststore.type ssl.keystore.location ssl.keystore.type \
-         ssl.endpoint.identification.algorithm ssl.truststore.certificates ssl.keystore.key \
-         ssl.keystore.certificate.chain",
-    ),
-    (
-        AnyClient,
-        Ignored,
-        "metric.reporters metrics.num.samples metrics.recording.level metrics.sample.window.ms send.buffer.bytes \
-         receive.buffer.bytes default.api.timeout.ms ssl.truststore.password ssl.protocol ssl.enabled.protocols",
-    ),
-    (
-        AnyClient,
-        Refused("give OpenSSL's names to librdkafka.ssl.cipher.suites"),
-        "ssl.cipher.suites",
-    ),
-    (
-        AnyClient,
-        Refused("Java classes cannot be loaded; remove it"),
-        "interceptor.classes config.providers",
-    ),
-    (
-        Consumer,
-        Own,
-        "auto.offset.reset isolation.level session.timeout.ms heartbeat.interval.ms group.instance.id",
-    ),
-    (Consumer, Same, "fetch.min.bytes fetch.max.bytes max.partition.fetch.bytes check.crcs"),
-    (Consumer, Renamed("fetch.wait.max.ms"), "fetch.max.wait.ms"),
-    (Consumer, Ignored, "max.poll.records max.poll.interval.ms auto.commit.interval.ms"),
-    (Consumer, Only(&["false"]), "enable.auto.commit allow.auto.create.topics"),
-    (Consumer, Only(&["classic"]), "group.protocol"),
-    (Consumer, Refused("the group is named by application.id"), "group.id"),
-    (Consumer, Refused("Millbeck assigns tasks itself"), "partition.assignment.strategy"),
-    (
-        Producer,
-        Own,
-        "transaction.timeout.ms delivery.timeout.ms max.request.size buffer.memory linger.ms",
-    ),
-    (Producer, Same, "batch.size compression.type retries max.in.flight.requests.per.connection"),
-    (Producer, Ignored, "max.block.ms"),
-    (Producer, Only(&["all", "-1"]), "acks"),
-    (Producer, Only(&["true"]), "enable.idempotence"),
-    (Producer, Refused("Millbeck makes one for each member of the group"), "transactional.id"),
-    (Producer, Refused("give the sink a partitioner"), "partitioner.class partitioner.ignore.keys"),
-];
-
-/// Apache Kafka's own. A vendor's broker may know more.
-const TOPIC_KEYS: &str = "cleanup.policy compression.type compression.gzip.level compression.lz4.level \
-    compression.zstd.level delete.retention.ms file.delete.delay.ms flush.messages flush.ms index.interval.bytes \
-    local.retention.bytes local.retention.ms max.compaction.lag.ms max.message.bytes message.timestamp.after.max.ms \
-    message.timestamp.before.max.ms message.timestamp.type min.cleanable.dirty.ratio min.compaction.lag.ms \
-    min.insync.replicas preallocate remote.storage.enable retention.bytes retention.ms segment.bytes \
-    segment.index.bytes segment.jitter.ms segment.ms unclean.leader.election.enable";
-
-/// librdkafka properties that Millbeck sets itself, with their aliases.
-const RESERVED: &str = "group.id group.instance.id group.protocol group.protocol.type enable.auto.commit \
-    auto.commit.enable enable.auto.offset.store isolation.level auto.offset.reset enable.partition.eof \
-    session.timeout.ms heartbeat.interval.ms partition.assignment.strategy transactional.id transaction.timeout.ms \
-    acks request.required.acks enable.idempotence delivery.report.only.error message.max.bytes message.timeout.ms \
-    delivery.timeout.ms allow.auto.create.topics";
+use Rule::{Class, Ignored, Only, Own, Refused, Same};
+use Scope::{Admin, AnyClient, Application, Consumer, Producer};
 
 pub(super) const TOPIC_PREFIX: &str = "topic.";
 pub(super) const TAG_PREFIX: &str = "client.tag.";
 pub(super) const RAW_PREFIX: &str = "librdkafka.";
 
 /// Each prefix with the clients that it reaches. A later one overrides an earlier one.
-pub(super) const PREFIXES: [(&str, &[Client]); 6] = [
+pub(super) const PREFIXES: [(&str, &[Client]); 7] = [
     ("", &Client::ALL),
-    ("consumer.", &[Client::MainConsumer, Client::RestoreConsumer]),
+    ("consumer.", &[Client::MainConsumer, Client::RestoreConsumer, Client::GlobalConsumer]),
     ("main.consumer.", &[Client::MainConsumer]),
     ("restore.consumer.", &[Client::RestoreConsumer]),
+    ("global.consumer.", &[Client::GlobalConsumer]),
     ("producer.", &[Client::Producer]),
     ("admin.", &[Client::Admin]),
 ];
@@ -163,7 +58,8 @@ impl Scope {
         match self {
             Application => false,
             AnyClient => true,
-            Consumer => matches!(client, Client::MainConsumer | Client::RestoreConsumer),
+            Consumer => !matches!(client, Client::Producer | Client::Admin),
+            Admin => client == Client::Admin,
             Producer => client == Client::Producer,
         }
     }
@@ -174,8 +70,8 @@ fn all_keys() -> impl Iterator<Item = (&'static str, Scope, Rule)> {
 }
 
 /// What becomes of a key that has lost its prefix.
-pub(super) fn lookup(bare_key: &str) -> Option<(Scope, Rule)> {
-    all_keys().find(|(key, ..)| *key == bare_key).map(|(_, scope, rule)| (scope, rule))
+pub(super) fn lookup(bare_key: &str, client: Client) -> Option<Rule> {
+    all_keys().find(|(key, scope, _)| *key == bare_key && scope.includes(client)).map(|it| it.2)
 }
 
 /// Every key as it may be written, with its rule.
@@ -207,6 +103,10 @@ pub(super) fn check(key: &str, value: &str) -> Result<Rule, String> {
     if key.starts_with(TAG_PREFIX) {
         return Ok(Own);
     }
+    // A provider's own keys follow its fate.
+    if key.starts_with("config.providers.") {
+        return Ok(Ignored);
+    }
     let lowercase = key.to_lowercase();
     let distances =
         spellings().map(|(real, rule)| (strsim::osa_distance(&lowercase, &real), real, rule));
@@ -223,10 +123,19 @@ pub(super) fn check(key: &str, value: &str) -> Result<Rule, String> {
         _ if distance > 3 && !(key.contains('.') && check_name("key", key).is_ok()) => {
             Err("a line has no known key, and is not shown in case it is part of a secret: end the line before it with a backslash to continue that".into())
         }
-        _ if nearest != key => Err(format!("{key:?} is not a known key: the nearest is {nearest}")),
-        Only(values) if !values.iter().any(|only| only.eq_ignore_ascii_case(value)) => {
-            Err(format!("{key} can only be {}", values.join(" or ")))
+        _ if nearest != key => Err(format!("{key:?} is not a known key: the nearest is {nearest} (`ConfigBuilder::unset` drops a key of your own)")),
+        Only(values, why) if !values.iter().any(|only| only.eq_ignore_ascii_case(value)) => {
+            Err(format!("{key} can only be {}: {why}", values.join(" or ")))
         }
+        // Java needs it on the way back, and the notice tells that it does not hold here.
+        Only(..) if value.eq_ignore_ascii_case("streams") => Ok(Ignored),
+        Class(known, instead) => {
+            let is_known = |class: &&str| known.iter().any(|start| class.starts_with(start));
+            let mut classes = value.split(',').map(str::trim).filter(|class| !class.is_empty());
+            let other = classes.find(|class| !is_known(class));
+            other.map_or(Ok(Ignored), |class| Err(classes::unknown(key, class, instead)))
+        }
+        Refused(_) if value.is_empty() => Ok(Ignored),
         Refused(instead) => Err(format!("{key} is not supported: {instead}")),
         rule => Ok(rule),
     }

@@ -2,14 +2,16 @@
 
 mod budget;
 mod builder;
+mod classes;
 mod clients;
 mod file;
 mod keys;
 mod security;
+mod table;
 mod tokens;
 mod values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -53,6 +55,7 @@ pub struct Config {
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) replication_factor: i32,
     pub(crate) topic_config: BTreeMap<String, String>,
+    pub(crate) orphaned_topics: BTreeSet<String>,
     pub(crate) group_instance_id: Option<String>,
     pub(crate) server: Option<String>,
     pub(crate) tags: BTreeMap<String, String>,
@@ -82,7 +85,7 @@ pub struct Config {
     /// Once the application has started.
     pub(crate) tokens: Option<Arc<Tokens>>,
     /// By `Client`, under librdkafka's names.
-    clients: [BTreeMap<String, String>; 4],
+    clients: [BTreeMap<String, String>; Client::ALL.len()],
 }
 
 impl Config {

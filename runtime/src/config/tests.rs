@@ -116,7 +116,7 @@ fn mistakes_are_named() {
             "commit.interval.ms is \"1s\", and must be a whole number, 0 or more",
         ),
         ("commit.interval.ms=20000", "less than transaction.timeout.ms"),
-        ("processing.guarantee=exactly_once", "must be one of at_least_once, exactly_once_v2"),
+        ("processing.guarantee=exactly_twice", "must be one of at_least_once, exactly_once_v2"),
         ("application.id=a/b", "not a valid application.id"),
         ("application.id=", "application.id is missing"),
         ("bootstrap.servers=", "bootstrap.servers is missing"),
@@ -126,6 +126,22 @@ fn mistakes_are_named() {
         ("group.protocol=consumer", "can only be classic"),
         ("isolation.level=read_uncommitted", "needs isolation.level=read_committed"),
         ("default.timestamp.extractor=com.example.Time", "`TimestampExtractor`"),
+        (
+            "processing.exception.handler=com.example.Skip",
+            "com.example.Skip, which cannot be loaded: give `ConfigBuilder::error_policy`",
+        ),
+        ("default.value.serde=io.confluent.Avro", "`Serde`"),
+        ("producer.partitioner.class=com.example.Route", "`Sink::partitioner`"),
+        ("consumer.interceptor.classes=com.example.Spy", "`Processor`"),
+        ("task.assignor.class=com.example.Mine", "places tasks itself"),
+        ("sasl.login.callback.handler.class=com.example.Login", "`ConfigBuilder::oauth_tokens`"),
+        (
+            "sasl.oauthbearer.token.endpoint.url=https://example.com",
+            "`ConfigBuilder::oauth_tokens`",
+        ),
+        ("config.providers=file", "`ConfigBuilder::set`"),
+        ("dsl.store.format=headers", "dsl.store.format=HEADERS"),
+        ("input.topic=orders", "`ConfigBuilder::unset`"),
         ("producer.compression.type=zip", "zip"),
         ("librdkafka.no.such.thing=1", "no.such.thing"),
         ("producer.librdkafka.request.required.acks=1", "cannot be set"),
@@ -146,26 +162,26 @@ fn mistakes_are_named() {
 #[test]
 fn the_narrowest_prefix_wins() {
     let config = with(
-        "fetch.min.bytes=1\nconsumer.fetch.min.bytes=2\nrestore.consumer.fetch.min.bytes=3\nbatch.size=7\n\
+        "fetch.min.bytes=1\nconsumer.fetch.min.bytes=2\nrestore.consumer.fetch.min.bytes=3\nglobal.consumer.fetch.min.bytes=4\nbatch.size=7\n\
          producer.buffer.memory=2048\nadmin.client.id=x\nproducer.librdkafka.batch.num.messages=5\nnum.stream.threads=4\n\
          topic.confluent.placement.constraints={}",
     );
     let config = config.unwrap();
     assert_eq!(
         Client::ALL.map(|client| property(&config, client, "fetch.min.bytes")),
-        [Some("2"), Some("3"), None, None]
+        [Some("2"), Some("3"), Some("4"), None, None]
     );
     assert_eq!(
         Client::ALL.map(|client| property(&config, client, "batch.size")),
-        [None, None, Some("7"), None]
+        [None, None, None, Some("7"), None]
     );
     assert_eq!(
         Client::ALL.map(|client| property(&config, client, "client.id")),
-        [None, None, None, Some("x")]
+        [None, None, None, None, Some("x")]
     );
     assert_eq!(
         Client::ALL.map(|client| property(&config, client, "batch.num.messages")),
-        [None, None, Some("5"), None]
+        [None, None, None, Some("5"), None]
     );
     assert_eq!(property(&config, Client::MainConsumer, "fetch.wait.max.ms"), Some("20"));
     assert_eq!(property(&config, Client::Producer, "queue.buffering.max.kbytes"), Some("2"));
@@ -243,4 +259,58 @@ fn tags_and_the_server_are_checked() {
     assert!(
         base().application_server("host").build().unwrap_err().to_string().contains("host:port")
     );
+}
+
+#[test]
+fn every_key_of_javas_is_known_behind_each_prefix_and_its_default_is_taken() {
+    let (mut checked, mut refused) = (0, BTreeSet::new());
+    for line in include_str!("../../../tests/data/java-settings.tsv").lines().skip(1) {
+        let fields = Vec::from_iter(line.split('\t'));
+        let prefixes: &[&str] = match fields[0] {
+            "StreamsConfig" => &[""],
+            "ProducerConfig" => &["", "producer."],
+            "AdminClientConfig" => &["", "admin."],
+            _ => &["", "consumer.", "main.consumer.", "restore.consumer.", "global.consumer."],
+        };
+        for key in prefixes.iter().map(|prefix| format!("{prefix}{}", fields[1])) {
+            let value = fields.get(2).unwrap_or(&"");
+            let known = keys::check(&key, value).err();
+            assert!(!known.is_some_and(|mistake| mistake.contains("known key")), "{key}");
+            let config = Config::builder("app").bootstrap_servers("a:1").set(&key, value);
+            // One prefix is enough for the slower test.
+            if !value.is_empty()
+                && key.ends_with(&format!("{}{}", prefixes[prefixes.len() - 1], fields[1]))
+            {
+                refused.extend(config.build().err().map(|_| fields[1]));
+            }
+            checked += 1;
+        }
+    }
+    // That is the plain consumer's default, and not that of Kafka Streams.
+    assert_eq!(refused, ["enable.auto.commit"].into());
+    assert!(checked > 1000, "{checked}");
+}
+
+#[test]
+fn a_file_of_javas_is_taken_as_it_is() {
+    let lines = "default.key.serde=org.apache.kafka.common.serialization.Serdes$StringSerde
+dsl.store.suppliers.class=org.apache.kafka.streams.state.BuiltInDslStoreSuppliers$InMemoryDslStoreSuppliers
+task.assignor.class=org.apache.kafka.streams.processor.assignment.assignors.StickyTaskAssignor
+rocksdb.config.setter=com.example.Tuning
+upgrade.from=3.4
+group.protocol=streams
+group.id=other
+admin.retries=0
+client.id=
+interceptor.classes=
+dsl.store.format=DEFAULT
+processing.guarantee=exactly_once
+schema.registry.url=http://registry";
+    assert_eq!(everything(&with(lines).unwrap()), everything(&with("").unwrap()));
+    assert_eq!(
+        with("statestore.uncommitted.max.bytes=-1").unwrap().uncommitted_max_bytes,
+        usize::MAX
+    );
+    let own = Config::builder("app").bootstrap_servers("a:1").set("input.topic", "orders");
+    assert!(own.clone().build().is_err() && own.unset("input.topic").build().is_ok());
 }

@@ -105,8 +105,9 @@ pub use millbeck_processor::{
 #[cfg(feature = "axum")]
 pub use millbeck_runtime::Routes;
 pub use millbeck_runtime::{
-    Answer, Application, Config, ConfigBuilder, Fault, Guarantee, Handle, InstanceMetadata,
-    MemoryCluster, Metadata, OAuthToken, Position, Query, Queryable, RestoreProgress, State, Stats,
+    Adoption, Answer, Application, Config, ConfigBuilder, Fault, Guarantee, Handle,
+    InstanceMetadata, MemoryCluster, Metadata, OAuthToken, Position, Query, Queryable,
+    RestoreProgress, Shadow, State, Stats,
 };
 
 /// Streams and tables, which compile to a [`Topology`]. Start at [`StreamsBuilder`](dsl::StreamsBuilder).

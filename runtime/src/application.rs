@@ -6,20 +6,19 @@ use std::time::Duration;
 use millbeck_core::{Error, ErrorKind, TopicPartition};
 use millbeck_processor::topology::Topology;
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tracing::Instrument;
 
 use crate::checkpoint::{self, Budget, open_disk};
-use crate::cluster::{self, Cluster, is_transient};
+use crate::cluster::{self, Member, is_transient};
 use crate::config::Config;
 use crate::coordinator::Coordinator;
+use crate::group::Duties;
 use crate::handle::Handle;
 use crate::instance::Instance;
-use crate::layout::control_topic;
-use crate::topics::Topics;
+use crate::start::{admit, enter, persist};
 use crate::{copies, globals};
 
-const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
 
 /// One running instance of a stream processing application.
@@ -36,19 +35,33 @@ impl Application {
     /// Locks the state directory, checks the topics, creates the internal ones and joins the group.
     /// Restoring and processing go on in the background.
     ///
-    /// Fails if the state directory cannot be used, if a topic is missing or does not fit, or if no
-    /// broker answers within about `start.timeout.ms`. From then on it outlasts the brokers' faults.
+    /// Fails if the state directory cannot be used, if a topic is missing or does not fit, if a store
+    /// or a repartition topic [seems to have the wrong name](crate::Adoption::verdict), or if no broker
+    /// answers within about `start.timeout.ms`. From then on it outlasts the brokers' faults.
     ///
     /// # Panics
     /// Outside a tokio runtime that has its timer enabled.
     pub async fn start(topology: Topology, config: Config) -> Result<Self, Error> {
+        Ok(Self::launch(topology, config, false).await?.0)
+    }
+
+    /// A `shadow` writes nothing to the cluster until it is given its place in the group.
+    pub(crate) async fn launch(
+        topology: Topology,
+        config: Config,
+        shadow: bool,
+    ) -> Result<(Self, watch::Sender<Option<Arc<dyn Member>>>), Error> {
         let span = tracing::info_span!("application", id = config.application_id());
         let config = Arc::new(config.for_this_runtime());
         let disk = open_disk(config.clone()).await?;
         let joined = async {
             let cluster = cluster::connect(&config);
-            let topics = prepare_topics(&*cluster, &topology, &config).await?;
-            let member = cluster.join(&control_topic(&config)).await?;
+            let (topics, member) = if shadow {
+                (persist(&config, || admit(&*cluster, &topology, &config)).await?, None)
+            } else {
+                let (topics, member) = enter(&*cluster, &topology, &config).await?;
+                (topics, Some(member))
+            };
             Ok::<_, Error>((cluster, topics, member, checkpoint::saved_tasks(&disk).await?))
         };
         let (cluster, topics, member, saved) = match joined.instrument(span.clone()).await {
@@ -59,6 +72,9 @@ impl Application {
                 return Err(error);
             }
         };
+        let subs = topology.sub_topologies();
+        let mut standby = topics.layout.tasks();
+        standby.retain(|task| shadow && copies::can_be_copied(&subs[task.sub_topology as usize]));
         let instance = Arc::new(Instance {
             task_budget: watch::Sender::new(Budget::of_task(
                 &config,
@@ -70,7 +86,7 @@ impl Application {
             hands_over: config.group_instance_id.is_none().into(),
             paused: Default::default(),
             state: Default::default(),
-            duties: Default::default(),
+            duties: watch::Sender::new(Duties { shadow, standby, ..Duties::default() }),
             roster: Default::default(),
             copies: watch::Sender::new(copies::dormant(saved)),
             topology,
@@ -87,11 +103,12 @@ impl Application {
             stats: Default::default(),
         });
         let (publisher, outcome) = watch::channel(None);
-        let coordinator = Coordinator::new(instance.clone(), member);
+        let (seating, membership) = watch::channel(member);
+        let coordinator = Coordinator::new(instance.clone(), membership);
         tokio::spawn(
             async move { publisher.send_replace(Some(coordinator.run().await)) }.instrument(span),
         );
-        Ok(Self { handle: Handle { instance }, outcome })
+        Ok((Self { handle: Handle { instance }, outcome }, seating))
     }
 
     /// Runs until `shutdown` ends, and then closes; or until the application fails. A cancellation
@@ -162,10 +179,17 @@ impl Application {
                 sleep(DRAIN_INTERVAL).await;
             }
         };
+        self.unless_failed(drained).await
+    }
+
+    pub(crate) async fn unless_failed<T>(
+        &self,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
         tokio::select! {
             biased;
             error = self.failed() => Err(error),
-            drained = drained => drained,
+            outcome = work => outcome,
         }
     }
 
@@ -189,15 +213,8 @@ impl Application {
                 return Ok(false);
             }
         }
-        for (store, partitions) in globals::partitions(&self.instance).iter().enumerate() {
-            for partition in partitions {
-                let end = cluster.extent(partition).await?.end;
-                if globals::position(&self.instance, store, partition) < Some(end) {
-                    return Ok(false);
-                }
-            }
-        }
-        Ok(true)
+        let tails = globals::tails(&self.instance).await?;
+        Ok(*self.instance.globals_loaded.borrow() && globals::lacks(&self.instance, &tails) == 0)
     }
 }
 
@@ -206,23 +223,6 @@ impl std::ops::Deref for Application {
 
     fn deref(&self) -> &Handle {
         &self.handle
-    }
-}
-
-async fn prepare_topics(
-    cluster: &dyn Cluster,
-    topology: &Topology,
-    config: &Config,
-) -> Result<Topics, Error> {
-    let deadline = Instant::now() + config.start_timeout;
-    loop {
-        match Topics::prepare(cluster, topology, config, None).await {
-            Err(error) if is_transient(&error) && Instant::now() < deadline => {
-                tracing::debug!("trying again: {error}")
-            }
-            outcome => return outcome,
-        }
-        sleep(RETRY_INTERVAL).await;
     }
 }
 

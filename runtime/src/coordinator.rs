@@ -11,9 +11,10 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::Instrument;
 
-use crate::cluster::{Member, Result};
+use crate::cluster::Result;
 use crate::crew::Crew;
 use crate::globals::Globals;
+use crate::group::Membership;
 use crate::instance::Instance;
 use crate::round::crashed;
 use crate::state::{self, State};
@@ -25,15 +26,15 @@ const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Coordinator {
     instance: Arc<Instance>,
-    member: Arc<dyn Member>,
+    membership: Membership,
     crew: Crew,
     globals: JoinSet<Globals>,
 }
 
 impl Coordinator {
-    pub fn new(instance: Arc<Instance>, member: Arc<dyn Member>) -> Self {
-        let crew = Crew::new(instance.clone(), member.clone());
-        Self { instance, member, crew, globals: JoinSet::new() }
+    pub fn new(instance: Arc<Instance>, membership: Membership) -> Self {
+        let crew = Crew::new(instance.clone(), membership.clone());
+        Self { instance, membership, crew, globals: JoinSet::new() }
     }
 
     /// Runs until the application is closed or fails, and then shuts it down within its timeout.
@@ -62,11 +63,11 @@ impl Coordinator {
 
     /// What stopped the work goes to `fault`, so that it is kept even if shutting down takes too long.
     async fn live(mut self, fault: &mut Option<Error>) -> Result<()> {
-        let (instance, member) = (self.instance.clone(), self.member.clone());
+        let (instance, membership) = (self.instance.clone(), self.membership.clone());
         self.globals.spawn(Globals::new(instance.clone()).run().in_current_span());
         let mut attending = Box::pin(maybe_done(async {
             let _closer = instance.close_on_drop();
-            group::attend(instance.clone(), member).await
+            group::attend(instance.clone(), membership).await
         }));
         let attend = async {
             attending.as_mut().await;
@@ -108,12 +109,14 @@ impl Coordinator {
             self.instance.disk.close().await;
             globals.and(saved)
         };
+        let member = self.membership.borrow().clone();
+        let Some(member) = member else { return save.await };
         // The session of one that keeps its tasks must not run out while it saves.
         if self.instance.is_leaving() {
-            return tokio::join!(save, self.member.leave(true)).0;
+            return tokio::join!(save, member.leave(true)).0;
         }
         let saved = save.await;
-        self.member.leave(false).await;
+        member.leave(false).await;
         saved
     }
 }

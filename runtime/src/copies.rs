@@ -8,12 +8,13 @@ use std::time::Duration;
 use millbeck_core::TaskId;
 use millbeck_processor::store::Backing;
 use millbeck_processor::topology::SubTopology;
-use millbeck_stores::{Log, Marks, TaskState};
+use millbeck_stores::{Marks, TaskState};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::checkpoint;
 use crate::cluster::Result;
 use crate::instance::Instance;
+use crate::restore::Tail;
 
 const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
 const FIRST_MEASURE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -144,26 +145,24 @@ async fn measure(instance: &Instance, dormant_too: bool) {
 }
 
 /// By store: its log's id, and the offsets that a restore from nothing would read.
-type Logs = BTreeMap<String, (u128, std::ops::Range<i64>)>;
+pub(crate) type Logs = BTreeMap<String, (u128, std::ops::Range<i64>)>;
 
-async fn logs_of(instance: &Instance, task: TaskId) -> Result<Logs> {
+pub(crate) async fn logs_of(instance: &Instance, task: TaskId) -> Result<Logs> {
     let (topics, mut logs) = (instance.topics.borrow().clone(), Logs::new());
     for store in &instance.topology.sub_topologies()[task.sub_topology as usize].stores {
-        let (log, is_input) = match store.spec(&instance.config.task, task.partition).log {
-            Log::Changelog(log) => (log, false),
-            Log::Source(log) => (log, true),
-            Log::None | Log::Global(_) => continue,
-        };
-        let info = topics.info(&log.topic).filter(|info| log.partition < info.partitions);
-        let Some(info) = info else { continue };
-        let mut extent = instance.cluster.extent(&log).await?;
-        if is_input {
-            let committed = instance.cluster.committed(vec![log]).await?.pop().flatten();
-            extent.end = committed.map_or(extent.start, |it| it.offset.max(extent.start));
-        }
-        logs.insert(store.name.to_string(), (info.id, extent));
+        let log = store.spec(&instance.config.task, task.partition).log;
+        let Some(tail) = Tail::to_copy(instance, &topics, &log).await? else { continue };
+        let id = topics.info(&tail.partition.topic).map_or(0, |info| info.id);
+        logs.insert(store.name.to_string(), (id, tail.extent.start..tail.end));
     }
     Ok(logs)
+}
+
+/// The offsets of `logs` that a task's open stores lack. Files count only once they have been opened.
+pub(crate) fn lacks(instance: &Instance, task: TaskId, logs: &Logs) -> u64 {
+    let copies = instance.copies.borrow();
+    let open = copies.get(&task).filter(|copy| copy.dormant.is_none());
+    gauge(logs, open.map_or(&Marks::new(), |copy| &copy.marks)).lag
 }
 
 fn gauge(logs: &Logs, marks: &Marks) -> Gauge {

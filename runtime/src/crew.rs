@@ -16,16 +16,16 @@ use tracing::Instrument;
 use crate::actor::Local;
 use crate::backoff::Backoff;
 use crate::checkpoint::{Budget, Checkpoints};
-use crate::cluster::{Member, Result, evicted, is_transient};
+use crate::cluster::{Result, evicted, is_transient};
 use crate::copies;
-use crate::group::Term;
+use crate::group::{Membership, Term};
 use crate::instance::Instance;
 use crate::round::{Event, Order, Role, Round, Trouble, crashed};
 use crate::topics::Topics;
 
 pub(crate) struct Crew {
     instance: Arc<Instance>,
-    member: Arc<dyn Member>,
+    membership: Membership,
     /// The open stores that no actor or standby has at present.
     idle: HashMap<TaskId, Local>,
     /// The tasks whose files are being closed, and so cannot be opened yet.
@@ -36,9 +36,9 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    pub fn new(instance: Arc<Instance>, member: Arc<dyn Member>) -> Self {
+    pub fn new(instance: Arc<Instance>, membership: Membership) -> Self {
         let (idle, closing, closers, restarts) = Default::default();
-        Self { instance, member, idle, closing, closers, restarts }
+        Self { instance, membership, idle, closing, closers, restarts }
     }
 
     /// Works until the application is closing, or an error that does not pass.
@@ -67,17 +67,24 @@ impl Crew {
         outcome
     }
 
-    /// Looks at the topics, waits for a term, and connects. `None` if the term ends meanwhile.
-    async fn start_round(&mut self) -> Result<Option<(Term, Round)>> {
+    /// Looks at the topics, waits for a term unless it is a shadow, and connects. `None` if the term
+    /// ends meanwhile.
+    async fn start_round(&mut self) -> Result<Option<(Option<Term>, Round)>> {
         let Instance { cluster, topology, config, duties, .. } = &*self.instance;
-        let known = self.instance.topics.borrow().clone();
-        let topics = Topics::prepare(&**cluster, topology, config, Some(&known)).await?;
-        self.instance.topics.send_replace(Arc::new(topics));
+        // Before the look: a shadow's term comes only once its topics have been created.
+        let (shadow, known) = (duties.borrow().shadow, self.instance.topics.borrow().clone());
+        let topics = Arc::new(Topics::look(&**cluster, topology, config, Some(&known)).await?);
+        self.instance.topics.send_replace(topics.clone());
+        if shadow {
+            return Ok(Some((None, Round::start(&self.instance, None).await?)));
+        }
+        topics.expect_all()?;
         let mut duties = duties.subscribe();
         let term = duties.wait_for(|duties| duties.term.is_some()).await.map(|it| it.term.clone());
-        let Ok(Some(term)) = term else { return Ok(None) };
+        let member = self.membership.borrow().clone();
+        let (Ok(Some(term)), Some(member)) = (term, member) else { return Ok(None) };
         tokio::select! {
-            round = Round::start(&self.instance, &*self.member, &term) => Ok(Some((term.clone(), round?))),
+            round = Round::start(&self.instance, Some((&*member, &term))) => Ok(Some((Some(term.clone()), round?))),
             _ = duties.wait_for(|duties| duties.term.as_ref() != Some(&term)) => Ok(None),
         }
     }
@@ -96,13 +103,13 @@ impl Crew {
         let (mut order, mut troubles, mut duties) =
             (Order::Run, Vec::new(), instance.duties.subscribe());
         loop {
-            if order < Order::Abandon && duties.borrow_and_update().term.as_ref() != Some(&term) {
+            if order < Order::Abandon && !duties.borrow_and_update().are_under(term.as_ref()) {
                 order = Order::Abandon;
                 // With no work in doubt, it has been idle or has handed over.
-                let lost = !duties.borrow().busy.is_empty();
-                troubles.extend(lost.then(|| (None, evicted(&term.member_id).into())));
+                let lost = term.iter().filter(|_| !duties.borrow().busy.is_empty());
+                troubles.extend(lost.map(|term| (None, evicted(&term.member_id).into())));
             } else if order == Order::Run {
-                self.assign(&mut round, &term);
+                self.assign(&mut round, term.as_ref());
             }
             round.order(order);
             let trouble = tokio::select! {
@@ -143,12 +150,12 @@ impl Crew {
     }
 
     /// Starts and stops workers, to match the duties.
-    fn assign(&mut self, round: &mut Round, term: &Term) {
+    fn assign(&mut self, round: &mut Round, term: Option<&Term>) {
         let (instance, layout) = (self.instance.clone(), self.instance.layout());
         let mut duties = None;
         // In one step, so that no task's lock is let go between our seeing it and its start.
         instance.duties.send_if_modified(|now| {
-            if now.term.as_ref() != Some(term) {
+            if !now.are_under(term) {
                 return false;
             }
             // What an earlier round had in doubt was settled by the start of this one.

@@ -3,16 +3,15 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
-use millbeck_core::{Error, ErrorKind, Timestamp, TopicPartition};
+use millbeck_core::{Error, ErrorKind, TopicPartition};
 use millbeck_stores::TaskState;
 
 use crate::backoff::Backoff;
-use crate::blocking::thread_gone;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{Consumer, Purpose, Result, is_transient};
+use crate::follow::{Follower, Stores, Trail};
 use crate::instance::Instance;
-use crate::restore::{Restore, Tail, apply, read};
+use crate::restore::{Restore, Tail};
 use crate::topics::Topics;
 
 pub(crate) struct Globals {
@@ -26,19 +25,35 @@ pub(crate) struct Globals {
 }
 
 /// The partitions of each global store's topic.
-pub(crate) fn partitions(instance: &Instance) -> Vec<Vec<TopicPartition>> {
+fn partitions(instance: &Instance) -> Vec<Vec<TopicPartition>> {
     let of_topic = |(topic, count): &(String, u32)| {
         (0..*count).map(|partition| TopicPartition::new(&**topic, partition)).collect()
     };
     instance.layout().globals.iter().map(of_topic).collect()
 }
 
+/// Each store's number with each partition of its topic, as that is now.
+pub(crate) async fn tails(instance: &Instance) -> Result<Vec<(usize, Tail)>> {
+    let mut tails = Vec::new();
+    for (store, partitions) in partitions(instance).into_iter().enumerate() {
+        for partition in partitions {
+            tails.push((store, Tail::whole(instance, partition).await?));
+        }
+    }
+    Ok(tails)
+}
+
+/// The offsets of `tails` that the stores lack, which is all of them until the stores are loaded.
+pub(crate) fn lacks(instance: &Instance, tails: &[(usize, Tail)]) -> u64 {
+    let lack = |(store, tail): &(usize, Tail)| {
+        let position = position(instance, *store, &tail.partition).unwrap_or(tail.extent.start);
+        (tail.end - position).max(0).unsigned_abs()
+    };
+    tails.iter().map(lack).sum()
+}
+
 /// How far a loaded store has got in one partition, unless it has yet to hear of that.
-pub(crate) fn position(
-    instance: &Instance,
-    store: usize,
-    partition: &TopicPartition,
-) -> Option<i64> {
+fn position(instance: &Instance, store: usize, partition: &TopicPartition) -> Option<i64> {
     let globals = instance.globals.read();
     globals.stores.get(store)?.mark()?.positions.get(partition.partition as usize).copied()
 }
@@ -93,7 +108,7 @@ impl Globals {
             let mut topics = instance.topics.subscribe();
             let (known, partitions) = (instance.layout(), partitions(&instance));
             let count = partitions.iter().map(Vec::len).sum();
-            let consumer = instance.cluster.consumer(Purpose::Restore, count).await?;
+            let consumer = instance.cluster.consumer(Purpose::Global, count).await?;
             self.load(&*consumer, &partitions).await?;
             tokio::select! {
                 outcome = self.follow(&*consumer, &partitions) => return outcome,
@@ -125,43 +140,14 @@ impl Globals {
         consumer: &dyn Consumer,
         logs: &[Vec<TopicPartition>],
     ) -> Result<Infallible> {
-        let mut feeds = stream::SelectAll::new();
+        let mut follower = Follower::new(&self.instance);
         for (store, partitions) in logs.iter().enumerate() {
-            for (place, partition) in partitions.iter().enumerate() {
-                let feed = read(
-                    consumer,
-                    partition,
-                    resume(&self.instance, store, partition).await?..i64::MAX,
-                );
-                feeds.push(feed.map_ok(move |fetched| (store, place, fetched)));
+            for (place, log) in partitions.iter().cloned().enumerate() {
+                let position = resume(&self.instance, store, &log).await?;
+                follower.add(Trail { store, place, log, position }, consumer, false);
             }
         }
-        let mut caught_up: Vec<Vec<bool>> = logs.iter().map(|log| vec![false; log.len()]).collect();
-        let instance = &*self.instance;
-        loop {
-            let spent = self.checkpoints.budget().is_spent(&instance.globals.read());
-            let idle = tokio::time::sleep(self.checkpoints.idle_check());
-            let fetched = tokio::select! {
-                () = self.checkpoints.written() => None,
-                () = idle => None,
-                fetched = feeds.next(), if !spent => Some(fetched.ok_or_else(thread_gone)??),
-            };
-            if let Some((index, place, fetched)) = fetched {
-                let partition = &logs[index][place];
-                let from = position(instance, index, partition).unwrap_or(0);
-                let store = &mut instance.globals.write().stores[index];
-                apply(store, place, partition, &fetched, from..fetched.next_offset.max(from))?;
-                caught_up[index][place] = fetched.caught_up;
-                let current = !caught_up[index].contains(&false);
-                store.advance_mark(place, None, current.then(Timestamp::now));
-            }
-            {
-                let state = &mut *instance.globals.write();
-                self.checkpoints.finish_if_written(state)?;
-                self.checkpoints.start_if_due(state);
-            }
-            tokio::task::yield_now().await;
-        }
+        follower.run(Stores::Global, &mut self.checkpoints).await
     }
 }
 

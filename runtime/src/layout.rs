@@ -45,7 +45,11 @@ pub(crate) struct Layout {
 }
 
 pub(crate) fn control_topic(config: &Config) -> String {
-    format!("{}-millbeck-control", config.application_id())
+    control_topic_of(config.application_id())
+}
+
+pub(crate) fn control_topic_of(application_id: &str) -> String {
+    format!("{application_id}-millbeck-control")
 }
 
 /// The names of the internal topics, which need no partition counts.

@@ -3,6 +3,7 @@
 //! Applications depend on `millbeck`, which re-exports the stable part of this crate.
 
 mod actor;
+mod adoption;
 mod application;
 mod backoff;
 mod blocking;
@@ -12,6 +13,7 @@ mod config;
 mod coordinator;
 mod copies;
 mod crew;
+mod follow;
 mod globals;
 mod group;
 mod handle;
@@ -27,12 +29,15 @@ mod query;
 mod registry;
 mod restore;
 mod round;
+mod shadow;
 mod standby;
+mod start;
 mod state;
 mod takeover;
 mod topics;
 mod writer;
 
+pub use adoption::Adoption;
 pub use application::Application;
 pub use cluster::memory::{Fault, MemoryCluster};
 pub use config::{Config, ConfigBuilder, Guarantee, OAuthToken};
@@ -43,4 +48,5 @@ pub use progress::RestoreProgress;
 #[cfg(feature = "axum")]
 pub use query::Routes;
 pub use query::{Answer, Position, Query, Queryable};
+pub use shadow::Shadow;
 pub use state::State;

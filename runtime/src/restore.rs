@@ -34,6 +34,21 @@ impl Tail {
         let extent = instance.cluster.extent(&partition).await?;
         Ok(Self { partition, end: extent.end, extent })
     }
+
+    /// What a copy of a task's store is to have: an input only as far as it is committed. `None` if
+    /// there is no such log: a shadow creates no changelog, and a task can lack a partition of an input.
+    pub async fn to_copy(instance: &Instance, topics: &Topics, log: &Log) -> Result<Option<Self>> {
+        let (Log::Changelog(at) | Log::Source(at)) = log else { return Ok(None) };
+        if topics.info(&at.topic).is_none_or(|info| at.partition >= info.partitions) {
+            return Ok(None);
+        }
+        let limit = match log {
+            Log::Source(_) => instance.cluster.committed_offset(at).await?.unwrap_or(0),
+            _ => i64::MAX,
+        };
+        let whole = Self::whole(instance, at.clone()).await?;
+        Ok(Some(Self { end: limit.min(whole.end).max(whole.extent.start), ..whole }))
+    }
 }
 
 /// Dropping one of its futures leaves the stores valid, each at some point of its log.

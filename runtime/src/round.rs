@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use millbeck_core::{Error, ErrorKind, TaskId};
 use millbeck_processor::store::Backing;
 use millbeck_processor::task::Failure;
@@ -71,28 +72,41 @@ pub(crate) struct Round {
 }
 
 impl Round {
-    /// Starts the writer. The clients are new each time, so nothing of an earlier round lingers.
-    pub async fn start(instance: &Arc<Instance>, member: &dyn Member, term: &Term) -> Result<Self> {
+    /// Starts the writer, unless this is a shadow's round, which has no term. The clients are new
+    /// each time, so nothing of an earlier round lingers.
+    pub async fn start(
+        instance: &Arc<Instance>,
+        seat: Option<(&dyn Member, &Term)>,
+    ) -> Result<Self> {
         let (cluster, topics) = (&instance.cluster, instance.topics.borrow().clone());
-        cluster.confirm_member(&term.member_id).await?;
         let mut stores = instance.topology.sub_topologies().iter().flat_map(|sub| &sub.stores);
         let tracks = stores.any(|store| matches!(store.backing, Backing::Changelog(_)));
-        let transactional_id = term.transactional_id.clone();
+        let (to_writer, inbox) = mpsc::channel(WRITER_INBOX);
+        let writing = async {
+            let Some((member, term)) = seat else { return Ok(None) };
+            cluster.confirm_member(&term.member_id).await?;
+            let transactional_id = term.transactional_id.clone();
+            // This settles the previous round's transaction, before any task asks where it stands.
+            let producer =
+                member.producer(ProducerSpec { transactional_id, tracks, control: false }).await?;
+            Ok(Some(Writer::new(instance.clone(), producer, term.member_id.clone(), inbox)))
+        };
         // Sized for twice an even share. More partitions than that still keep to the allowance.
         let (tasks, peers) = (topics.layout.tasks(), instance.roster.borrow().len());
         let likely = |all: usize| all.min((2 * all).div_ceil(peers.max(1)));
         let inputs = tasks.iter().flat_map(|&task| topics.layout.inputs_of(task)).count();
-        let (producer, input, changelogs) = tokio::try_join!(
-            // This settles the previous round's transaction, before any task asks where it stands.
-            member.producer(ProducerSpec { transactional_id, tracks, control: false }),
+        let (writing, input, changelogs) = tokio::try_join!(
+            writing,
             cluster.consumer(Purpose::Input, likely(inputs)),
             cluster.consumer(Purpose::Restore, likely(tasks.len())),
         )?;
 
         let (orders, mut writer) = (watch::Sender::new(Order::Run), JoinSet::new());
-        let (to_writer, inbox) = mpsc::channel(WRITER_INBOX);
-        let writing = Writer::new(instance.clone(), producer, term.member_id.clone(), inbox);
-        writer.spawn(writing.run(orders.subscribe()).in_current_span());
+        match writing {
+            Some(writing) => writer.spawn(writing.run(orders.subscribe()).in_current_span()),
+            // A round lasts at least as long as its writer.
+            None => writer.spawn(ordered(orders.subscribe(), Order::Finish).map(Ok)),
+        };
         let (reporter, failures) = mpsc::unbounded_channel();
         let instance = instance.clone();
         let stage =

@@ -17,6 +17,8 @@ pub enum State {
     /// It has yet to look for its group.
     #[default]
     Created,
+    /// It is a [`Shadow`](crate::Shadow), or has gone live and is not yet in the group.
+    Shadowing,
     /// It is joining the group, or waiting for tasks that it is to get. Those that it has run on.
     Rebalancing,
     /// It has all its tasks, and some store is loading. The other tasks run.
@@ -58,6 +60,8 @@ pub(crate) async fn track(instance: &Instance) -> Infallible {
         let (now, running) = (duties.borrow().clone(), instance.registry.live(Role::Active));
         let state = if instance.is_closing() {
             State::Closing
+        } else if now.shadow {
+            State::Shadowing
         } else if !now.planned || !now.coming.is_empty() {
             State::Rebalancing
         } else if *globals.borrow() && now.active.iter().all(|task| running.contains(task)) {

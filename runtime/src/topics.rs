@@ -9,7 +9,7 @@ use millbeck_core::{Error, ErrorKind, TopicPartition};
 use millbeck_processor::topology::{Subscription, Topology};
 use tokio::time::sleep;
 
-use crate::cluster::{Cluster, Result, TopicConfig, TopicInfo, is_transient};
+use crate::cluster::{Cluster, Result, TopicConfig, TopicInfo, TopicSpec, is_transient};
 use crate::config::Config;
 use crate::instance::Instance;
 use crate::layout::{Counts, InternalTopic, Layout, control_topic, internal_names, named_topics};
@@ -31,9 +31,9 @@ pub(crate) struct Topics {
 }
 
 impl Topics {
-    /// Checks the user's topics, and creates or validates ours. With a `previous` look to go by, a
-    /// topic that has been deleted since is an error, and is not quietly created again.
-    pub async fn prepare(
+    /// Checks the user's topics and those of ours that exist, and writes nothing. With a `previous`
+    /// look to go by, a topic that has been deleted since is an error.
+    pub async fn look(
         cluster: &dyn Cluster,
         topology: &Topology,
         config: &Config,
@@ -55,35 +55,56 @@ impl Topics {
             previous.check_successor(&found, topology, config)?;
         }
         let layout = Layout::plan(topology, config, &external_counts(&found, topology, config)?)?;
-        let specs = layout.internal.iter().map(|topic| &topic.spec);
-        let missing: Vec<_> =
-            specs.clone().filter(|spec| !found.contains_key(&spec.name)).cloned().collect();
-        // Before anything is created, so that a refusal leaves no topic behind with a wrong count.
-        layout.internal.iter().try_for_each(|topic| check_partitions(topic, &found))?;
-        if !missing.is_empty() {
-            let names: Vec<String> = missing.iter().map(|spec| spec.name.clone()).collect();
-            tracing::info!("creating the internal topics {}", names.join(", "));
-            cluster.create_topics(missing).await?;
-            found.extend(
-                describe_expecting(cluster, names.clone(), &names.into_iter().collect()).await?,
-            );
-            if let Some(spec) = specs.clone().find(|spec| !found.contains_key(&spec.name)) {
-                return Err(not_visible(&spec.name));
-            }
-            layout.internal.iter().try_for_each(|topic| check_partitions(topic, &found))?;
-        }
-        let mut configs =
-            cluster.topic_configs(specs.map(|spec| spec.name.clone()).collect()).await?;
-        layout.internal.iter().try_for_each(|topic| check_settings(topic, &configs))?;
+        let mut topics = Self { layout: Arc::new(layout), found, configs: BTreeMap::new() };
+        topics.validate(cluster).await?;
         for topic in topology.all_stores().filter_map(|store| store.followed_topic()) {
             match cluster.topic_configs(vec![topic.to_owned()]).await {
-                Ok(config) => configs.extend(config),
+                Ok(config) => topics.configs.extend(config),
                 Err(error) if is_transient(&error) => return Err(error),
                 // Reading a topic takes no right to its settings.
                 Err(error) => tracing::warn!("assuming the default delete.retention.ms: {error}"),
             }
         }
-        Ok(Self { layout: Arc::new(layout), found, configs })
+        Ok(topics)
+    }
+
+    /// Checks the partition counts and the settings of the internal topics that exist.
+    async fn validate(&mut self, cluster: &dyn Cluster) -> Result<()> {
+        let internal = &self.layout.internal;
+        internal.iter().try_for_each(|topic| check_partitions(topic, &self.found))?;
+        let names = internal.iter().map(|topic| &topic.spec.name);
+        let unread =
+            |name: &&String| self.found.contains_key(*name) && !self.configs.contains_key(*name);
+        let unread = Vec::from_iter(names.filter(unread).cloned());
+        if !unread.is_empty() {
+            self.configs.extend(cluster.topic_configs(unread).await?);
+        }
+        internal.iter().try_for_each(|topic| check_settings(topic, &self.configs))
+    }
+
+    /// The internal topics that do not exist.
+    pub fn missing(&self) -> impl Iterator<Item = &TopicSpec> {
+        let specs = self.layout.internal.iter().map(|topic| &topic.spec);
+        specs.filter(|spec| !self.found.contains_key(&spec.name))
+    }
+
+    /// For topics that have been created, of which a broker may not have heard yet.
+    pub fn expect_all(&self) -> Result<()> {
+        self.missing().next().map_or(Ok(()), |spec| Err(not_visible(&spec.name)))
+    }
+
+    pub async fn create_missing(&mut self, cluster: &dyn Cluster) -> Result<()> {
+        let missing = Vec::from_iter(self.missing().cloned());
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let names = Vec::from_iter(missing.iter().map(|spec| spec.name.clone()));
+        tracing::info!("creating the internal topics {}", names.join(", "));
+        cluster.create_topics(missing).await?;
+        let expected = names.iter().cloned().collect();
+        self.found.extend(describe_expecting(cluster, names, &expected).await?);
+        self.expect_all()?;
+        self.validate(cluster).await
     }
 
     pub fn info(&self, topic: &str) -> Option<TopicInfo> {
@@ -104,7 +125,7 @@ impl Topics {
         let Instance { cluster, topology, config, .. } = instance;
         loop {
             sleep(config.topic_check_interval).await;
-            match Self::prepare(&**cluster, topology, config, Some(self)).await {
+            match Self::look(&**cluster, topology, config, Some(self)).await {
                 Ok(now) if now.found != self.found => return Ok(()),
                 Err(error) if !is_transient(&error) => return Err(error),
                 _ => {}

@@ -137,6 +137,14 @@ impl Bed {
         tokio::join!(self.topic("in", partitions), self.topic("out", partitions))
     }
 
+    pub async fn has_topic(&self, short: &str) -> bool {
+        let name = self.name(short);
+        match &self.cluster {
+            Cluster::Memory(cluster) => cluster.records(&raw_topic(&name)).is_ok(),
+            Cluster::Kafka(kafka) => kafka.topics(&name).await.contains(&name),
+        }
+    }
+
     pub fn config(&self) -> ConfigBuilder {
         let config = Config::builder(&self.id)
             .guarantee(Guarantee::ExactlyOnce)

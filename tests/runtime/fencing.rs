@@ -71,9 +71,8 @@ impl Group {
 
     /// `None` unless the group is stable.
     fn members(&self, client: &BaseConsumer) -> Option<Vec<String>> {
-        let (stable, members) =
-            millbeck_native::describe_group(client.client(), &self.name, PATIENCE).ok()?;
-        stable.then_some(members)
+        let group = millbeck_native::describe_group(client.client(), &self.name, PATIENCE).ok()?;
+        group.stable.then_some(group.members)
     }
 
     fn hold(&self, metadata: &GroupMetadata, offset: Offset) -> (BaseProducer, Result<(), Code>) {

@@ -1,6 +1,6 @@
 //! A test's own view of a real broker. It shares no code with the runtime's client.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use millbeck::{Headers, Record, Timestamp};
@@ -8,7 +8,7 @@ use rdkafka::admin::{
     AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
 };
 use rdkafka::client::DefaultClientContext;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::message::{Header, Headers as _, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
@@ -115,6 +115,22 @@ impl Kafka {
             .delete_records(&offsets(topic, 1, Offset::Offset(before)), &AdminOptions::new())
             .await
             .unwrap();
+    }
+
+    /// The topics whose names begin so, in order.
+    pub async fn topics(&self, prefix: &str) -> Vec<String> {
+        let consumer = self.consumer("reader");
+        let all = blocking(move || {
+            let metadata = consumer.fetch_metadata(None, PATIENCE).unwrap();
+            BTreeSet::from_iter(metadata.topics().iter().map(|topic| topic.name().to_owned()))
+        });
+        all.await.into_iter().filter(|name| name.starts_with(prefix)).collect()
+    }
+
+    /// Commits an offset for partition 0, from outside the group.
+    pub async fn commit(&self, group: &str, topic: &str, offset: i64) {
+        let (consumer, list) = (self.consumer(group), offsets(topic, 1, Offset::Offset(offset)));
+        blocking(move || consumer.commit(&list, CommitMode::Sync).unwrap()).await;
     }
 
     /// The settings that the topic has of its own.

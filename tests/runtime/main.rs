@@ -12,6 +12,7 @@ macro_rules! on_both_clusters {
     };
 }
 
+mod adoption;
 mod bad_input;
 mod bed;
 mod brokers;
@@ -26,6 +27,7 @@ mod faults;
 mod fencing;
 mod fleet;
 mod instances;
+mod java_settings;
 mod kafka;
 mod kinds;
 mod orders;
@@ -38,6 +40,7 @@ mod read_only;
 mod registry;
 mod relay;
 mod security;
+mod shadow;
 mod state;
 mod time;
 mod topics;

@@ -61,6 +61,10 @@ pub(crate) struct CommittedOffset {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Group {
+    /// A group of `group.protocol=streams` does not show, though its offsets do.
+    pub exists: bool,
+    /// Whether its members are known to speak Millbeck's protocol, which keeps Kafka Streams out.
+    pub ours: bool,
     /// During a rebalance, `members` may lack someone who is about to work.
     pub stable: bool,
     pub members: Vec<String>,
@@ -77,8 +81,10 @@ impl Group {
 pub(crate) enum Purpose {
     /// Source topics, at the configured isolation level.
     Input,
-    /// Changelogs and global topics, always read-committed.
+    /// Changelogs, always read-committed.
     Restore,
+    /// Global stores' topics, likewise.
+    Global,
     /// The control topic, which has little to read and must be heard at once.
     Control,
 }
@@ -107,6 +113,14 @@ pub(crate) trait Cluster: Send + Sync {
         &self,
         partitions: Vec<TopicPartition>,
     ) -> Result<Vec<Option<CommittedOffset>>>;
+
+    /// The same for one partition.
+    async fn committed_offset(&self, partition: &TopicPartition) -> Result<Option<i64>> {
+        Ok(self.committed(vec![partition.clone()]).await?.pop().flatten().map(|it| it.offset))
+    }
+
+    /// All that any group has committed. It waits for no transaction, so work must not start from these.
+    async fn offsets_of(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>>;
 
     async fn group(&self) -> Result<Group>;
 

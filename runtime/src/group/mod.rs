@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use millbeck_core::{Error, ErrorKind, TaskId};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub(crate) use self::records::Report;
@@ -33,6 +34,8 @@ pub(crate) struct Term {
 pub(crate) struct Duties {
     /// `None` while it is no member.
     pub term: Option<Term>,
+    /// Whether it has started as a shadow and has yet to be a member. It then has only standbys.
+    pub shadow: bool,
     /// Whether a plan has named it in this term. Until then it keeps its files open.
     pub planned: bool,
     /// The tasks that it has locked, and is to run.
@@ -45,12 +48,22 @@ pub(crate) struct Duties {
     pub busy: BTreeSet<TaskId>,
 }
 
+impl Duties {
+    /// Whether they are those of this term, or with `None` a shadow's.
+    pub fn are_under(&self, term: Option<&Term>) -> bool {
+        self.term.as_ref() == term && self.shadow == term.is_none()
+    }
+}
+
+/// The instance's place in the group, which a shadow gets only when it goes live.
+pub(crate) type Membership = watch::Receiver<Option<Arc<dyn Member>>>;
+
 /// The reports of the group's members, by member id.
 pub(crate) type Roster = BTreeMap<String, Arc<Report>>;
 
 /// Keeps the instance's duties current, through one term after another. Ends when the instance is
 /// closing and has handed its tasks over.
-pub(crate) async fn attend(instance: Arc<Instance>, member: Arc<dyn Member>) -> Result<()> {
+pub(crate) async fn attend(instance: Arc<Instance>, mut membership: Membership) -> Result<()> {
     /// However a term ends, its tasks must stop.
     struct Dismiss<'a>(&'a Instance);
     impl Drop for Dismiss<'_> {
@@ -61,6 +74,8 @@ pub(crate) async fn attend(instance: Arc<Instance>, member: Arc<dyn Member>) -> 
             });
         }
     }
+    let member = membership.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+    let Some(member) = member else { return Ok(()) };
     while !instance.is_closing() {
         let member_id = seated(&instance, &*member).await?;
         let _dismiss = Dismiss(&instance);

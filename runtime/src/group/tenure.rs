@@ -162,7 +162,7 @@ impl<'a> Tenure<'a> {
         }
         self.instance.duties.send_if_modified(|duties| {
             let before = duties.clone();
-            duties.term = Some(self.term.clone());
+            (duties.term, duties.shadow) = (Some(self.term.clone()), false);
             if let Some(Share { active, standby, warmup }) = &self.share {
                 duties.planned = true;
                 duties.active = active & self.lock.held();

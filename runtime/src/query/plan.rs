@@ -120,10 +120,8 @@ impl Place {
 
 async fn await_commit(instance: &Instance, at: TopicPartition, offset: i64) -> Result<()> {
     loop {
-        match instance.cluster.committed(vec![at.clone()]).await {
-            Ok(committed) if committed[0].as_ref().map_or(0, |it| it.offset) >= offset => {
-                return Ok(());
-            }
+        match instance.cluster.committed_offset(&at).await {
+            Ok(committed) if committed.unwrap_or(0) >= offset => return Ok(()),
             Err(error) if !is_transient(&error) => return Err(error),
             _ => instance.commit_wanted.notify_one(),
         }

@@ -21,6 +21,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::executor::block_on;
 use millbeck_core::{Error, ErrorKind, TopicPartition};
+use millbeck_native::GroupDescription;
 use rdkafka::admin::{
     AdminClient, AdminOptions, NewTopic, OwnedResourceSpecifier, ResourceSpecifier,
     TopicReplication,
@@ -34,7 +35,7 @@ use self::inquirer::Inquirer;
 use self::shares::Shares;
 use super::{
     Cluster, CommittedOffset, Consumer, Group, Member, Purpose, Result, TopicConfig, TopicInfo,
-    TopicSpec,
+    TopicSpec, is_transient,
 };
 use crate::blocking::Blocking;
 use crate::config::{Config, OAuthToken};
@@ -247,11 +248,31 @@ impl Cluster for Connection {
             };
             partitions.iter().map(lookup).collect::<KafkaResult<_>>()
         };
-        self.offsets
-            .ask(move |client| {
-                fetch(client).map_err(|error| from_kafka("fetch the committed offsets", &error))
-            })
-            .await
+        let failed = |error: KafkaError| match from_kafka("fetch the committed offsets", &error) {
+            error if is_transient(&error) => error.advise(
+                "A stopped instance's open transaction holds them until its transaction.timeout.ms",
+            ),
+            error => error,
+        };
+        self.offsets.ask(move |client| fetch(client).map_err(failed)).await
+    }
+
+    async fn offsets_of(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>> {
+        let (name, timeout) = (group.to_owned(), self.config.request_timeout());
+        let list = move |client: &KafkaConsumer| {
+            let offsets = match millbeck_native::group_offsets(client.client(), &name, timeout) {
+                Ok(offsets) => offsets,
+                Err((Code::GroupIdNotFound, _)) => Vec::new(),
+                Err((code, detail)) => {
+                    return Err(from_code(&format!("list the offsets of {name:?}"), code, &detail));
+                }
+            };
+            let entry = |(topic, partition, offset): (String, i32, i64)| {
+                (TopicPartition::new(topic, partition.cast_unsigned()), offset)
+            };
+            Ok(offsets.into_iter().map(entry).collect())
+        };
+        self.metadata.ask(list).await
     }
 
     async fn group(&self) -> Result<Group> {
@@ -262,7 +283,12 @@ impl Cluster for Connection {
             &name,
             timeout,
         ) {
-            Ok((stable, members)) => Ok(Group { stable, members }),
+            Ok(GroupDescription { exists, stable, assignor, members }) => Ok(Group {
+                exists,
+                ours: stable && assignor == settings::ASSIGNOR,
+                stable,
+                members,
+            }),
             Err((Code::GroupIdNotFound, _)) => Ok(Group::default()),
             Err((code, detail)) => Err(from_code("list the group's members", code, &detail)),
         };

@@ -13,6 +13,9 @@ use crate::config::{Client, Config};
 /// The broker's own limit, unless that has been raised, is less.
 const CONTROL_RECORD_BYTES: usize = 8 << 20;
 
+/// That of Kafka Streams is `stream`. A group has members of only one.
+pub(super) const ASSIGNOR: &str = "cooperative-sticky";
+
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
 fn assemble(
@@ -76,7 +79,7 @@ pub(super) fn member(config: &Config) -> ClientConfig {
         ("heartbeat.interval.ms", &heartbeat),
         // Its thread polls all the time; this only has to be above any session timeout.
         ("max.poll.interval.ms", "86400000"),
-        ("partition.assignment.strategy", "cooperative-sticky"),
+        ("partition.assignment.strategy", ASSIGNOR),
         ("auto.offset.reset", "latest"),
     ];
     // Nobody leads until the members have seen a deleted control topic come back.
@@ -108,6 +111,7 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, shares: Shares) -> Cli
     let (client, role, committed_only) = match purpose {
         Purpose::Input => (Client::MainConsumer, "input", config.read_committed),
         Purpose::Restore => (Client::RestoreConsumer, "restore", true),
+        Purpose::Global => (Client::GlobalConsumer, "global", true),
         Purpose::Control => (Client::RestoreConsumer, "control", true),
     };
     let fixed = [

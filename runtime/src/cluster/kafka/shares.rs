@@ -21,7 +21,7 @@ impl Shares {
     pub fn new(config: &Config, purpose: Purpose, partitions: usize) -> Self {
         let allowance = match purpose {
             Purpose::Input => config.budget.input(),
-            Purpose::Restore => config.budget.restore(),
+            Purpose::Restore | Purpose::Global => config.budget.restore(),
             Purpose::Control => config.budget.control(),
         };
         Self { allowance, share: allowance / partitions.max(FETCHES_IN_RESPONSE) }

@@ -89,12 +89,19 @@ impl Cluster for Connection {
         })
     }
 
+    async fn offsets_of(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>> {
+        self.cluster.inspect(|broker| {
+            Ok(broker.group(group).offsets.iter().map(|(at, it)| (at.clone(), it.offset)).collect())
+        })
+    }
+
     async fn group(&self) -> Result<Group> {
         self.cluster.inspect(|broker| {
-            let seats = &broker.group(self.config.application_id()).members;
+            let group = broker.group(self.config.application_id());
+            let (seats, stable) = (&group.members, !group.members.is_empty());
             let members =
                 seats.iter().filter_map(|it| it.seat.borrow().member_id.clone()).collect();
-            Ok(Group { stable: !seats.is_empty(), members })
+            Ok(Group { exists: stable || !group.offsets.is_empty(), ours: stable, stable, members })
         })
     }
 

@@ -1,0 +1,179 @@
+//! Keeps stores level with their logs: a standby's, and the global ones.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::OptionFuture;
+use futures::stream::{self, BoxStream, SelectAll};
+use futures::{StreamExt, TryStreamExt};
+use millbeck_core::{Error, TaskId, Timestamp, TopicPartition};
+use millbeck_processor::task::Fetched;
+use millbeck_stores::{Now, TaskState};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
+
+use crate::blocking::thread_gone;
+use crate::checkpoint::Checkpoints;
+use crate::cluster::{Consumer, Feed, Result};
+use crate::copies;
+use crate::instance::Instance;
+use crate::registry::Sight;
+use crate::restore::apply;
+use crate::round::Role;
+
+/// How often a standby that waits for a task's commit asks for it.
+const COMMIT_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(crate) enum Stores<'a> {
+    Standby(TaskId, &'a mut TaskState),
+    /// Tasks read these meanwhile, so they are locked for one step at a time.
+    Global,
+}
+
+impl Stores<'_> {
+    fn with<T>(&mut self, instance: &Instance, step: impl FnOnce(&mut TaskState) -> T) -> T {
+        match self {
+            Self::Standby(_, state) => step(state),
+            Self::Global => step(&mut instance.globals.write()),
+        }
+    }
+}
+
+/// One partition of one store's log.
+pub(crate) struct Trail {
+    pub store: usize,
+    /// Among the positions of the store's mark.
+    pub place: usize,
+    pub log: TopicPartition,
+    pub position: i64,
+}
+
+/// A batch, and the offset up to which it is to be applied.
+type Part = (Arc<Fetched>, i64);
+
+pub(crate) struct Follower<'a> {
+    instance: &'a Arc<Instance>,
+    /// With whether each was at its log's end when it last heard.
+    trails: Vec<(Trail, bool)>,
+    feeds: SelectAll<BoxStream<'static, Result<(usize, Part)>>>,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(instance: &'a Arc<Instance>) -> Self {
+        Self { instance, trails: Vec::new(), feeds: SelectAll::new() }
+    }
+
+    /// With `is_input`, the log is followed only as far as the group has committed it.
+    pub fn add(&mut self, trail: Trail, consumer: &dyn Consumer, is_input: bool) {
+        let (index, feed) = (self.trails.len(), consumer.read(trail.log.clone(), trail.position));
+        let parts = if is_input {
+            once_committed(self.instance.clone(), &trail, feed)
+        } else {
+            feed.map_ok(|fetched| part(Arc::new(fetched), i64::MAX)).boxed()
+        };
+        self.feeds.push(parts.map_ok(move |part| (index, part)).boxed());
+        self.trails.push((trail, false));
+    }
+
+    /// Dropping this future leaves the stores valid, each at some point of its log.
+    pub async fn run(
+        mut self,
+        mut stores: Stores<'_>,
+        checkpoints: &mut Checkpoints,
+    ) -> Result<Infallible> {
+        let (instance, pace) = (&**self.instance, self.instance.pace.share());
+        let task = if let Stores::Standby(task, _) = stores { Some(task) } else { None };
+        let mut visits = task.map(|task| instance.registry.register(task, Role::Standby));
+        let mut checks =
+            interval_at(Instant::now() + checkpoints.idle_check(), checkpoints.idle_check());
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let current = self.trails.iter().all(|&(_, caught_up)| caught_up);
+            let spent = stores.with(instance, |state| {
+                checkpoints.start_if_due(state);
+                task.inspect(|&task| copies::note(instance, task, state, current));
+                checkpoints.budget().is_spent(state)
+            });
+            let visit = OptionFuture::from(visits.as_mut().map(|visits| visits.waiting.recv()));
+            tokio::select! {
+                () = checkpoints.written() => {
+                    stores.with(instance, |state| checkpoints.finish_if_written(state))?;
+                }
+                Some(Some(visit)) = visit => stores.with(instance, |state| {
+                    let now = Now { stream: None, wall: Timestamp::now() };
+                    visit(Sight { state, now, inputs: &[], unfinished: false });
+                }),
+                _ = checks.tick() => self.vouch(&mut stores).await?,
+                next = self.feeds.next(), if !spent && !self.trails.is_empty() => {
+                    let (index, part) = next.ok_or_else(thread_gone)??;
+                    let turn = pace.turn().await;
+                    let records = stores.with(instance, |state| self.take(state, index, part))?;
+                    task.inspect(|_| instance.count(|stats| stats.replicated += records));
+                    turn.end().await;
+                }
+            }
+        }
+    }
+
+    fn take(&mut self, state: &mut TaskState, index: usize, (fetched, end): Part) -> Result<u64> {
+        let (trail, caught_up) = &mut self.trails[index];
+        let (number, offsets) = (trail.store, trail.position..end.max(trail.position));
+        (trail.position, *caught_up) =
+            (offsets.end, fetched.caught_up && end == fetched.next_offset);
+        let store = &mut state.stores[number];
+        let records = apply(store, trail.place, &trail.log, &fetched, offsets)?;
+        let current = self.trails.iter().all(|(it, caught_up)| it.store != number || *caught_up);
+        store.advance_mark(0, None, current.then(Timestamp::now));
+        Ok(records)
+    }
+
+    /// A log that stays quiet must not make its copy look too old to have seen every tombstone.
+    async fn vouch(&mut self, stores: &mut Stores<'_>) -> Result<()> {
+        for trails in self.trails.chunk_by(|(one, _), (other, _)| one.store == other.store) {
+            let (now, mut current) = (Timestamp::now(), true);
+            for (Trail { log, position, .. }, caught_up) in trails {
+                current = current
+                    && *caught_up
+                    && self.instance.cluster.extent(log).await?.end == *position;
+            }
+            stores.with(self.instance, |state| {
+                state.stores[trails[0].0.store].advance_mark(0, None, current.then_some(now));
+            });
+        }
+        Ok(())
+    }
+}
+
+fn part(fetched: Arc<Fetched>, limit: i64) -> Part {
+    let end = fetched.next_offset.min(limit);
+    (fetched, end)
+}
+
+/// Holds an input's records back until the task has committed them: what a store has beyond that,
+/// the task would find there before it had processed it.
+fn once_committed(
+    instance: Arc<Instance>,
+    trail: &Trail,
+    feed: Feed,
+) -> BoxStream<'static, Result<Part>> {
+    let input = trail.log.clone();
+    // The state has the offset given so far, the committed one as last heard, and a batch given in part.
+    let next = move |(mut feed, given, mut known, held): (Feed, i64, i64, Option<Arc<Fetched>>)| {
+        let (instance, input) = (instance.clone(), input.clone());
+        async move {
+            let mut pause = Duration::ZERO;
+            let fetched = match held {
+                Some(fetched) => fetched,
+                None => Arc::new(feed.try_next().await?.ok_or_else(thread_gone)?),
+            };
+            while known <= given && known < fetched.next_offset {
+                sleep(std::mem::replace(&mut pause, COMMIT_INTERVAL)).await;
+                known = instance.cluster.committed_offset(&input).await?.unwrap_or(0);
+            }
+            let held = (known < fetched.next_offset).then(|| fetched.clone());
+            let (fetched, end) = part(fetched, known);
+            Ok::<_, Error>(Some(((fetched, end), (feed, end, known, held))))
+        }
+    };
+    Box::pin(stream::try_unfold((feed, trail.position, 0, None), next))
+}

@@ -290,7 +290,7 @@ impl Observer {
         Ok(list)
     }
 
-    fn committed(&self, topic: &str) -> Result<Vec<Offset>> {
+    pub fn committed(&self, topic: &str) -> Result<Vec<Offset>> {
         Ok(self
             .0
             .committed_offsets(self.all_partitions(topic)?, TIMEOUT)?
@@ -324,7 +324,7 @@ impl Observer {
             .any(|it| it.state() != "Empty")
         {
             ensure!(Instant::now() < deadline, "the group still has members");
-            std::thread::sleep(Duration::from_millis(100));
+            std::thread::sleep(Duration::from_millis(10));
         }
         Ok(())
     }

@@ -36,6 +36,8 @@ pub enum Workload {
     Count20m,
     /// The gap in output when an instance with a standby is closed or killed
     Failover,
+    /// How soon a shadow with 5 million keys takes the place of Kafka Streams
+    Shadow,
     /// Place 10,000 tasks on 200 instances
     Placement,
     /// Make a call of 10 ms for each record of one partition
@@ -64,6 +66,9 @@ pub const SESSION_TIMEOUT: Duration = Duration::from_secs(10);
 /// Of `window`, and how far apart the partners of `stream-join` may be. Both have this grace too.
 pub const WINDOW: Duration = Duration::from_secs(60);
 pub const REACH: Duration = Duration::from_secs(10);
+
+/// For how long the shadow wants the group empty.
+pub const QUIET: Duration = Duration::from_secs(1);
 
 /// The arguments of every side, in this order.
 #[derive(Clone, clap::Args)]

@@ -18,6 +18,7 @@ mod point_fetch;
 mod process;
 mod restore;
 mod scaling;
+mod shadow;
 
 use std::io::Write;
 
@@ -119,6 +120,7 @@ fn run(options: &Options) -> Result<()> {
         Workload::PointFetch => point_fetch::run(options),
         Workload::Count20m => large::run(&harness, options),
         Workload::Failover => failover::run(&harness, options),
+        Workload::Shadow => shadow::run(&harness, options),
         Workload::Placement => placement::run(options),
         Workload::Async => calls::run(&harness, options),
         Workload::Timer => guest::run(&harness, options),

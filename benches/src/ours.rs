@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use millbeck::serdes::{Bytes, I64};
 use millbeck::{
-    Application, Change, Config, Context, KeyValue, Processor, Record, Result, StoreBuilder,
-    Topology, Ttl,
+    Application, Change, Config, Context, KeyValue, Processor, Record, Result, Shadow,
+    StoreBuilder, Topology, Ttl,
 };
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
-use crate::job::{Job, Progress, SESSION_TIMEOUT, TTL, Workload, name};
+use crate::job::{Job, Progress, QUIET, SESSION_TIMEOUT, TTL, Workload, name};
 
 type Raw = Record<Vec<u8>, Vec<u8>>;
 
@@ -65,8 +65,9 @@ impl Processor for Count {
 
 pub fn topology(job: &Job, all_expired: Arc<Notify>) -> Result<Topology> {
     let mut builder = Topology::builder();
-    let progress = (!matches!(job.workload, Workload::Failover | Workload::Timer))
-        .then(|| Arc::new(Progress::new(job)));
+    let progress =
+        (!matches!(job.workload, Workload::Failover | Workload::Shadow | Workload::Timer))
+            .then(|| Arc::new(Progress::new(job)));
     let meter = Meter { progress, ends: job.ends.clone(), uncounted: 0, all_expired };
     let input = builder.source(&*job.input, Bytes, Bytes);
     let store = StoreBuilder::key_value("counts", Bytes, I64);
@@ -109,7 +110,11 @@ pub fn run(job: Job) -> Result<()> {
             return crate::dsl::run(&job, config).await;
         }
         let all_expired = Arc::new(Notify::new());
-        let application = Application::start(topology(&job, all_expired.clone())?, config).await?;
+        let topology = topology(&job, all_expired.clone())?;
+        if job.workload == Workload::Shadow {
+            return take_over(Shadow::start(topology, config).await?).await;
+        }
+        let application = Application::start(topology, config).await?;
         if job.workload == Workload::Failover {
             return report_until_terminated(application).await;
         }
@@ -118,6 +123,22 @@ pub fn run(job: Job) -> Result<()> {
         println!("closed");
         std::future::pending().await
     })
+}
+
+/// Says `ready` once it has caught up, and once it is running, how many records it has replayed.
+async fn take_over(shadow: Shadow) -> Result<()> {
+    shadow.caught_up().await?;
+    println!("ready");
+    shadow.vacated(QUIET).await?;
+    let application = shadow.go_live().await?;
+    while application.stats().commits == 0 || application.state() != millbeck::State::Running {
+        tokio::select! {
+            () = tokio::time::sleep(std::time::Duration::from_millis(100)) => {}
+            error = application.failed() => return Err(error.into()),
+        }
+    }
+    println!("restored {}", application.stats().restored);
+    Err(application.failed().await.into())
 }
 
 /// Prints its active tasks, its copies of tasks and their highest lag, twice a second.

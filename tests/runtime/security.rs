@@ -215,6 +215,15 @@ async fn scram_with_the_least_rights(it: &mut Secured) {
     })
     .await;
     application.close().await.unwrap();
+    // It may not ask whether there is a group `APP-v2`.
+    let strays = ["KSTREAM-REDUCE-STATE-STORE-0000000002", "old", "v2-sums"]
+        .map(|store| it.bed.name(&format!("{store}-changelog")));
+    for stray in &strays {
+        it.bed.broker().create_topic(stray, 1, &[]).await;
+    }
+    let config = it.sasl("SCRAM-SHA-512", "bob", PASSWORD).build().unwrap();
+    let found = millbeck::Adoption::check(&it.topology, &config).await.unwrap();
+    assert_eq!((&*found.orphaned, &*found.doubtful), strays.split_at(2));
     it.assert_works(it.sasl("SCRAM-SHA-512", "bob", PASSWORD).guarantee(Guarantee::AtLeastOnce))
         .await;
 }

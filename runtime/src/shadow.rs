@@ -65,20 +65,19 @@ impl Shadow {
     /// Waits until it has all that the logs hold at this call, and so ends even if they keep growing.
     /// It outlasts the brokers' faults, and can be dropped at any time.
     pub async fn caught_up(&self) -> Result<(), Error> {
-        self.application
-            .unless_failed(async {
-                let ends = loop {
-                    match unless_transient(Ends::find(&self.instance).await)? {
-                        Some(ends) => break ends,
-                        None => sleep(POLL_INTERVAL).await,
-                    }
-                };
-                while ends.lag(&self.instance) > 0 {
-                    sleep(POLL_INTERVAL).await;
+        let caught_up = async {
+            let ends = loop {
+                match unless_transient(Ends::find(&self.instance).await)? {
+                    Some(ends) => break ends,
+                    None => sleep(POLL_INTERVAL).await,
                 }
-                Ok(())
-            })
-            .await
+            };
+            while ends.lag(&self.instance) > 0 {
+                sleep(POLL_INTERVAL).await;
+            }
+            Ok(())
+        };
+        self.application.unless_failed(caught_up).await
     }
 
     /// Waits until the group has had no member for all of `quiet`, or until Millbeck is in it, as when
@@ -89,23 +88,18 @@ impl Shadow {
     ///
     /// Fails for a group of `group.protocol=streams`, whose members cannot be seen.
     pub async fn vacated(&self, quiet: Duration) -> Result<(), Error> {
-        self.application
-            .unless_failed(async {
-                let mut since = None;
-                loop {
-                    match unless_transient(visible_group(&self.instance).await)? {
-                        Some(group) if group.ours => return Ok(()),
-                        Some(group) if group.members.is_empty() => {
-                            if since.get_or_insert_with(Instant::now).elapsed() >= quiet {
-                                return Ok(());
-                            }
-                        }
-                        _ => since = None,
-                    }
-                    sleep(POLL_INTERVAL).await;
+        let vacated = async {
+            let mut vacancy = Vacancy { quiet, since: None };
+            loop {
+                let asked = Instant::now();
+                let group = unless_transient(visible_group(&self.instance).await)?;
+                if vacancy.has_lasted(asked, group) {
+                    return Ok(());
                 }
-            })
-            .await
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        self.application.unless_failed(vacated).await
     }
 
     /// Does the rest of [`Application::start`], with the stores still open. It goes on following
@@ -179,6 +173,28 @@ impl Ends {
     }
 }
 
+struct Vacancy {
+    quiet: Duration,
+    /// Since when every answer has been that the group is empty.
+    since: Option<Instant>,
+}
+
+impl Vacancy {
+    /// An answer can be as old as its question. With none, a member may have come unseen.
+    fn has_lasted(&mut self, asked: Instant, group: Option<Group>) -> bool {
+        match group {
+            Some(group) if group.ours => true,
+            Some(group) if group.members.is_empty() => {
+                asked.duration_since(*self.since.get_or_insert_with(Instant::now)) >= self.quiet
+            }
+            _ => {
+                self.since = None;
+                false
+            }
+        }
+    }
+}
+
 /// The group, unless it only looks empty: one that has offsets and does not show is of another kind.
 async fn visible_group(Instance { cluster, config, .. }: &Instance) -> Result<Group, Error> {
     let (group, name) = (cluster.group().await?, config.application_id());
@@ -202,5 +218,25 @@ fn unless_transient<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
             Ok(None)
         }
         answer => answer.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_member_or_a_missing_answer_starts_the_quiet_time_again() {
+        let mut vacancy = Vacancy { quiet: Duration::from_secs(2), since: None };
+        let mut verdicts = String::new();
+        // One answer a second: empty, with Java in it, none, or with Millbeck in it.
+        for answer in "--j--?---m".chars() {
+            let members = Vec::from_iter((answer != '-').then(|| answer.to_string()));
+            let group = Group { members, ours: answer == 'm', ..Group::default() };
+            let vacated = vacancy.has_lasted(Instant::now(), (answer != '?').then_some(group));
+            verdicts.push(if vacated { 'y' } else { '.' });
+            sleep(Duration::from_secs(1)).await;
+        }
+        assert_eq!(verdicts, "........yy");
     }
 }

@@ -36,6 +36,7 @@ async fn a_shadow_that_is_closed_leaves_its_files_to_the_next_start(bed: Bed) {
 
     bed.produce_keys(&input, 3, 1).await;
     finish(first).await;
+    bed.produce_keys(&input, 50, 1).await;
     let stats = finish(bed.start_in("shadow", &topology, |it| it).await).await;
     assert_eq!((stats.restored, stats.rebuilt_stores), (3, 0));
 }
@@ -157,9 +158,14 @@ async fn two_shadows_go_live_by_themselves_once_a_killed_java_has_left_the_group
     let (vacated, ()) = tokio::join!(within(first.vacated(quiet)), kill);
     let (killed, files) = vacated.map(|()| killed.unwrap()).unwrap();
     assert!(killed.elapsed() >= quiet, "the group was taken for empty while Java ran");
+    // A service can leave all this to a task of its own.
+    let second = tokio::spawn(async move {
+        second.caught_up().await?;
+        second.vacated(Duration::MAX).await?;
+        second.go_live().await
+    });
     let first = first.go_live().await.unwrap();
-    within(second.vacated(Duration::MAX)).await.unwrap();
-    let second = second.go_live().await.unwrap();
+    let second = within(second).await.unwrap().unwrap();
     await_sharing(&[&first, &second], 4).await;
     bed.produce_keys(&input, 20, 1).await;
     for stats in [finish(first).await, finish(second).await] {
@@ -191,11 +197,4 @@ async fn a_streams_group_is_never_taken_for_empty_and_is_adopted_once_it_is() {
     bed.produce_keys(&input, 5, 1).await;
     assert_eq!(finish(application).await.restored, 0);
     bed.assert_counted(&output, 5, 4).await;
-    if std::env::var("BACK").is_ok() {
-        tracing::info!("BACK");
-        let _java = Java::start(&bed, "group.protocol=streams");
-        bed.produce_keys(&input, 5, 1).await;
-        await_output(&bed, 25).await;
-        bed.assert_counted(&output, 5, 5).await;
-    }
 }

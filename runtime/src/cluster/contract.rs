@@ -223,6 +223,8 @@ async fn only_the_member_that_claimed_can_commit(it: Fixture) {
         );
     }
     assert_eq!(it.committed().await, Some(2));
+    assert_eq!(it.cluster.offsets_of(&it.name).await.unwrap(), [(it.data.clone(), 2)].into());
+    assert_eq!(it.cluster.offsets_of(&it.data.topic).await.unwrap(), [].into());
 }
 
 async fn a_group_has_one_leader_and_unique_member_ids(it: Fixture) {
@@ -233,6 +235,7 @@ async fn a_group_has_one_leader_and_unique_member_ids(it: Fixture) {
         it.cluster.group().await.ok().filter(|group| group.stable && group.members.len() == 2)
     })
     .await;
+    assert!(group.exists && group.ours);
     let other_id = eventually(async || other.seat().borrow().member_id.clone()).await;
     assert!(other_id != it.member_id && group.has(&other_id) && group.has(&it.member_id));
     eventually(async || {

@@ -274,6 +274,8 @@ impl ConfigBuilder {
         let isolation = [("read_committed", true), ("read_uncommitted", false)];
         let session_timeout = read.millis(consumer, "session.timeout.ms", 1, 10_000);
         let heartbeat = (session_timeout.as_millis() as u64 / 3).clamp(1, 500);
+        // Kafka Streams, with the same file, stays in the group for a session after it has stopped.
+        let join = (session_timeout.as_millis() as u64 + 15_000).max(60_000);
         let kafka_dir =
             || self.memory.is_none().then(|| std::env::temp_dir().join("kafka-streams"));
         let topic_config = all.iter().filter_map(|(key, value)| {
@@ -311,7 +313,7 @@ impl ConfigBuilder {
             },
             state_listener: self.state_listener,
             cleanup_delay: read.millis(all, "state.cleanup.delay.ms", 0, 600_000),
-            join_timeout: read.millis(all, "group.join.timeout.ms", 1, 60_000),
+            join_timeout: read.millis(all, "group.join.timeout.ms", 1, join),
             budget: MemoryBudget(read.size(
                 all,
                 "memory.budget.bytes",

@@ -311,6 +311,7 @@ schema.registry.url=http://registry";
         with("statestore.uncommitted.max.bytes=-1").unwrap().uncommitted_max_bytes,
         usize::MAX
     );
+    assert_eq!(with("session.timeout.ms=120000").unwrap().join_timeout.as_secs(), 135);
     let own = Config::builder("app").bootstrap_servers("a:1").set("input.topic", "orders");
     assert!(own.clone().build().is_err() && own.unset("input.topic").build().is_ok());
 }

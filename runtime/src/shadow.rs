@@ -62,20 +62,26 @@ impl Shadow {
         self.application.unless_failed(lag).await
     }
 
-    /// Waits until it has all that the logs hold at this call, and so ends even if they keep growing.
-    /// It outlasts the brokers' faults, and can be dropped at any time.
+    /// Waits until it has all that the logs hold at this call, and then what has come meanwhile, until
+    /// that is within `acceptable.recovery.lag` or no longer shrinks. So it ends even if the logs keep
+    /// growing. It outlasts the brokers' faults, and can be dropped at any time.
     pub async fn caught_up(&self) -> Result<(), Error> {
+        let (instance, mut previous) = (&*self.instance, u64::MAX);
         let caught_up = async {
-            let ends = loop {
-                match unless_transient(Ends::find(&self.instance).await)? {
-                    Some(ends) => break ends,
-                    None => sleep(POLL_INTERVAL).await,
+            loop {
+                let Some(ends) = unless_transient(Ends::find(instance).await)? else {
+                    sleep(POLL_INTERVAL).await;
+                    continue;
+                };
+                let lag = ends.lag(instance);
+                while ends.lag(instance) > 0 {
+                    sleep(POLL_INTERVAL).await;
                 }
-            };
-            while ends.lag(&self.instance) > 0 {
-                sleep(POLL_INTERVAL).await;
+                if lag <= instance.config.placement.acceptable_lag || lag >= previous {
+                    return Ok(());
+                }
+                previous = lag;
             }
-            Ok(())
         };
         self.application.unless_failed(caught_up).await
     }

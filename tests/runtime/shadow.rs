@@ -138,7 +138,7 @@ async fn two_shadows_go_live_by_themselves_once_a_killed_java_has_left_the_group
     let bed = Bed::kafka();
     let (input, output) = bed.in_and_out(2).await;
     bed.produce_keys(&input, 20, 5).await;
-    let mut java = Java::start(&bed, "session.timeout.ms=4000\nheartbeat.interval.ms=500");
+    let mut java = Java::start(&bed, "session.timeout.ms=6000\nheartbeat.interval.ms=500");
     await_output(&bed, 100).await;
     let first = java.shadow(&bed).await;
     let second = shadow_in(&bed, "second", &counter(&bed, "moved", "counts")).await;

@@ -1,8 +1,11 @@
 //! Speaks the protocol in `README.md`.
 
-use std::io::{BufRead, Write};
+mod run;
 
-use anyhow::Result;
+use std::io::{BufRead, Write};
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
 use clap::Parser;
 use millbeck::Optimization;
 use millbeck_conformance::{Case, Settings, Unsupported, replay};
@@ -22,6 +25,15 @@ enum Command {
         #[arg(long, default_value_t = 1)]
         commit_every: usize,
     },
+    /// Runs cases on a broker until SIGTERM, each as an application of its own
+    Run {
+        /// A file with one case
+        #[arg(required = true, value_name = "CASE.json")]
+        cases: Vec<PathBuf>,
+        /// A `.properties` file, once for each case
+        #[arg(long = "config", required = true, value_name = "FILE")]
+        configs: Vec<PathBuf>,
+    },
 }
 
 fn answer(line: &str, settings: Settings) -> Result<Value> {
@@ -29,14 +41,25 @@ fn answer(line: &str, settings: Settings) -> Result<Value> {
     Ok(serde_json::to_value(replay(&case, settings)?)?)
 }
 
-fn main() -> Result<()> {
-    let Command::Replay { optimization, cache, commit_every } = Command::parse();
+fn answer_all(settings: Settings) -> Result<()> {
     let mut out = std::io::stdout().lock();
     for line in std::io::stdin().lock().lines() {
         let Some(line) = Some(line?).filter(|line| !line.trim().is_empty()) else { continue };
-        let result = answer(&line, Settings { optimization, cache, commit_every });
+        let result = answer(&line, settings);
         let problem = |error: anyhow::Error| json!({ if error.is::<Unsupported>() { "unsupported" } else { "error" }: format!("{error:#}") });
         writeln!(out, "{}", result.unwrap_or_else(problem))?;
     }
     Ok(())
+}
+
+fn main() -> Result<()> {
+    match Command::parse() {
+        Command::Replay { optimization, cache, commit_every } => {
+            answer_all(Settings { optimization, cache, commit_every })
+        }
+        Command::Run { cases, configs } => {
+            ensure!(cases.len() == configs.len(), "give one --config for each case");
+            run::all(&cases, &configs)
+        }
+    }
 }

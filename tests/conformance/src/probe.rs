@@ -96,6 +96,8 @@ pub struct Probe<S> {
     pub every: Duration,
     pub span: Duration,
     pub keys: BTreeSet<String>,
+    /// Whether a tick's key has its task's partition.
+    pub per_task: bool,
 }
 
 impl<S: Probed> Processor for Probe<S> {
@@ -104,7 +106,8 @@ impl<S: Probed> Processor for Probe<S> {
 
     fn init(&mut self, ctx: &mut Context<'_, Self>) -> Result<()> {
         let tick = |this: &mut Self, ctx: &mut Context<'_, Self>, now| {
-            ctx.forward(Record::new(Some("tick".into()), None, now))?;
+            let task = if this.per_task { ctx.task().partition.to_string() } else { String::new() };
+            ctx.forward(Record::new(Some(format!("tick{task}")), None, now))?;
             let rows = S::rows(&ctx.store(this.store), &this.keys)?;
             for (key, value) in rows {
                 let row = Record::new(Some(key), Some(value), now);

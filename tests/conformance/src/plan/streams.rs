@@ -140,9 +140,10 @@ impl Plan<'_> {
     ) -> Result<Texts> {
         let (store, keys) = (self.builder.store(store), self.keys.clone());
         let (every, span) = (step.millis("every")?, step.millis("span").unwrap_or_default());
+        let per_task = step.has("perTask");
         self.report::<S>(step);
         Ok(texts(input.process(step.text("id")?, move |node| {
-            let probe = Probe { store: node.attach(&store), every, span, keys };
+            let probe = Probe { store: node.attach(&store), every, span, keys, per_task };
             move || probe.clone()
         })))
     }

@@ -1,0 +1,1 @@
+"""Hands running applications from Kafka Streams to Millbeck and back. ../README.md has the method."""

@@ -383,11 +383,16 @@ pub fn set_token<C: ClientContext>(
     }
 }
 
+/// The longest that librdkafka lets an admin request live. It aborts the process if it reaches a
+/// coordinator just after the request for it has expired, so such a request must outlive our wait.
+const LONGEST_LIFE: Duration = Duration::from_secs(3600);
+
 /// Has `send` make one admin request, with the options and the queue that it is given, and gives the
-/// event that answers it.
+/// event that answers it within `wait`. The request expires after `life`.
 fn administer<C: ClientContext>(
     client: &Client<C>,
-    timeout: Duration,
+    life: Duration,
+    wait: Duration,
     send: impl FnOnce(*const c::rd_kafka_AdminOptions_t, *mut c::rd_kafka_queue_t),
 ) -> Result<Owned<c::rd_kafka_event_t>, Failure> {
     let (client, mut complaint) = (client.native_ptr(), [0; 256]);
@@ -397,10 +402,10 @@ fn administer<C: ClientContext>(
             c::rd_kafka_AdminOptions_new(client, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
         let options = Owned(options, c::rd_kafka_AdminOptions_destroy);
         let (text, room) = (complaint.as_mut_ptr(), complaint.len());
-        c::rd_kafka_AdminOptions_set_request_timeout(options.0, millis(timeout), text, room);
+        c::rd_kafka_AdminOptions_set_request_timeout(options.0, millis(life), text, room);
         let queue = Owned(c::rd_kafka_queue_new(client), c::rd_kafka_queue_destroy);
         send(options.0, queue.0);
-        let event = c::rd_kafka_queue_poll(queue.0, millis(timeout + Duration::from_secs(1)));
+        let event = c::rd_kafka_queue_poll(queue.0, millis(wait));
         if event.is_null() {
             return Err((Code::OperationTimedOut, "no answer".into()));
         }
@@ -429,7 +434,9 @@ pub fn describe_topics<C: ClientContext>(
         let wanted =
             c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
         let wanted = Owned(wanted, c::rd_kafka_TopicCollection_destroy);
-        let event = administer(client, timeout, |options, queue| {
+        // Waits past the request's end, for an error that names the cause.
+        let wait = timeout + Duration::from_secs(1);
+        let event = administer(client, timeout, wait, |options, queue| {
             c::rd_kafka_DescribeTopics(client.native_ptr(), wanted.0, options, queue);
         })?;
         let (result, mut count) = (c::rd_kafka_event_DescribeTopics_result(event.0), 0);
@@ -458,7 +465,7 @@ pub fn describe_group<C: ClientContext>(
     let name = c_string(group)?;
     // SAFETY: as in `describe_topics`.
     unsafe {
-        let event = administer(client, timeout, |options, queue| {
+        let event = administer(client, LONGEST_LIFE, timeout, |options, queue| {
             c::rd_kafka_DescribeConsumerGroups(
                 client.native_ptr(),
                 &mut name.as_ptr(),

@@ -55,7 +55,8 @@ def lateness(step: Json) -> int | None:
         # Only the latest record makes it look for closed windows.
         return 0
     if "history" in step:
-        return max(0, int(step["history"] - step.get("span", 0)))
+        # Restarted on its files, Java can miss a versioned store's earlier history. A processor looks `span` back.
+        return -int(step.get("span", 0))
     if "retention" in step:
         return int(step["retention"] - step["span"])
     return step.get("grace", step.get("limit"))
@@ -65,7 +66,7 @@ def retimed(steps: list[Json], inputs: list[list[Any]], restarts: set[int]) -> l
     """Raises timestamps of 0, and those that are late only by a clock that Java forgets in a restart."""
     clocks = [limit for step in steps if (limit := lateness(step)) is not None]
     # One clocked step can hand another an earlier time than the input's.
-    slack = None if not clocks else clocks[0] if len(clocks) == 1 else 0
+    slack = None if not clocks else clocks[0] if len(clocks) == 1 else min(0, *clocks)
     # Java numbers a join's records from 1 again, and overwrites one with the same key and time.
     numbered = any(step["op"] == "joinStream" or "grace" in step for step in steps)
     versioned = any("history" in step for step in steps)
@@ -94,17 +95,19 @@ def spare_the_grace_buffer(steps: list[Json], inputs: list[list[Any]], middle: r
 
     Once Java has restored it from the changelog, it is useless. That is so in the last third, and in
     the middle one if Java `restores` for that. Restarted on its files, Java miscounts the waiting records,
-    and is right only for the first release, so the middle's records all come at one time.
+    and is right only for the first release, so the middle's records all come at one time. Those that
+    wait through the switch are no earlier than the table's rows, whose history Java could miss.
     """
     if not has_grace_buffer(steps):
         return
     stream, table = (next(step["topic"] for step in steps if step["op"] == op) for op in ("stream", "table"))
     latest = max(it[3] for it in inputs[: middle.stop])
+    last_row = max((it[3] for it in inputs[: middle.start] if it[0] == table), default=0)
     for index, record in enumerate(inputs):
         if record[0] == stream and (index >= middle.stop or (restores and index < middle.start)):
             record[0] = table
-        elif record[0] == stream and index in middle and not restores:
-            record[3] = latest
+        elif record[0] == stream and not restores:
+            record[3] = latest if index in middle else max(record[3], last_row)
 
 
 def keep_rows_until(steps: list[Json], inputs: list[list[Any]]) -> None:

@@ -23,6 +23,9 @@ SETTINGS = {
     # A busy machine must not cause a restart of its own. After a kill, these are waited out.
     "session.timeout.ms": 30_000,
     "transaction.timeout.ms": 40_000,
+    # Nor a failure to start. Java passes over these two.
+    "start.timeout.ms": 120_000,
+    "group.join.timeout.ms": 120_000,
 }
 
 

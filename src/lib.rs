@@ -164,4 +164,6 @@ mod manual {
     struct Instances;
     #[doc = include_str!("../docs/configuration.md")]
     struct Configuration;
+    #[doc = include_str!("../docs/from-java.md")]
+    struct FromJava;
 }

@@ -43,7 +43,12 @@ fn topology(job: &Job, done: &Arc<Notify>) -> Result<Topology> {
             let work = |value: &[u8]| {
                 (0..HEAVY_ROUNDS).for_each(|_| _ = black_box(digest(black_box(value))))
             };
-            input.peek(move |_, value| Ok(work(value))).to(output);
+            input
+                .peek(move |_, value| {
+                    work(value);
+                    Ok(())
+                })
+                .to(output);
         }
         Workload::Window => {
             let windows =

@@ -95,6 +95,9 @@ pub fn config(job: &Job) -> Result<Config> {
     if job.workload == Workload::Restore {
         config = crate::dsl::reporting_restores(config);
     }
+    if let Some(file) = std::env::var_os("MILLBECK_BENCH_PROPERTIES") {
+        config = config.properties_file(file)?;
+    }
     Ok(config.build()?)
 }
 

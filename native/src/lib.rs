@@ -518,7 +518,7 @@ pub fn group_offsets<C: ClientContext>(
     unsafe {
         let wanted = c::rd_kafka_ListConsumerGroupOffsets_new(name.as_ptr(), ptr::null());
         let wanted = Owned(wanted, c::rd_kafka_ListConsumerGroupOffsets_destroy);
-        let event = administer(client, timeout, |options, queue| {
+        let event = administer(client, LONGEST_LIFE, timeout, |options, queue| {
             let (client, mut wanted) = (client.native_ptr(), [wanted.0]);
             c::rd_kafka_ListConsumerGroupOffsets(client, wanted.as_mut_ptr(), 1, options, queue);
         })?;

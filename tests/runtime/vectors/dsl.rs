@@ -63,7 +63,7 @@ impl Scenario {
         builder.build(optimization.map_or(Optimization::NONE, |it| it.parse().unwrap())).unwrap()
     }
 
-    async fn is_javas(mut self, wire: impl FnOnce(&mut Self, &StreamsBuilder)) {
+    async fn matches_java(mut self, wire: impl FnOnce(&mut Self, &StreamsBuilder)) {
         let topology = self.topology(wire);
         self.play(topology, |_, _| {}).await;
     }
@@ -77,7 +77,7 @@ async fn a_regrouped_table() {
             rows.group_by(|_, row| Ok((row[..1].to_owned(), row[2..].to_owned())), Utf8, Utf8);
         _ = groups.named("by").count("counts");
     };
-    Scenario::new("table-group-by").is_javas(wire).await;
+    Scenario::new("table-group-by").matches_java(wire).await;
 }
 
 #[tokio::test]
@@ -99,7 +99,7 @@ async fn session_windows() {
         let windows = it.stream(builder, "in").group_by_key().windowed_by(sessions());
         windows.reduce(concat, "agg").to_stream().to(it.topic("out", 1));
     };
-    Scenario::new("session").is_javas(wire).await;
+    Scenario::new("session").matches_java(wire).await;
 }
 
 #[tokio::test]
@@ -108,7 +108,7 @@ async fn sliding_windows() {
         let windows = it.stream(builder, "in").group_by_key().windowed_by(sliding());
         windows.reduce(concat, "agg").to_stream().to(it.topic("out", 1));
     };
-    Scenario::new("sliding").is_javas(wire).await;
+    Scenario::new("sliding").matches_java(wire).await;
 }
 
 #[tokio::test]
@@ -117,7 +117,7 @@ async fn a_suppress_buffer() {
         let rows = it.table(builder, "in", 1).materialize("rows");
         rows.suppress_for(SECOND, "hold").to_stream().to(it.topic("out", 1));
     };
-    Scenario::new("suppress").is_javas(wire).await;
+    Scenario::new("suppress").matches_java(wire).await;
 }
 
 #[tokio::test]
@@ -133,7 +133,7 @@ async fn suppressed_windows() {
             .reduce(concat, "session")
             .suppress_until_window_closes("hold-session");
     };
-    Scenario::new("suppress-window").is_javas(wire).await;
+    Scenario::new("suppress-window").matches_java(wire).await;
 }
 
 #[tokio::test]
@@ -260,12 +260,12 @@ fn foreign_key_join(it: &mut Scenario, builder: &StreamsBuilder) {
 
 #[tokio::test]
 async fn an_inner_foreign_key_join() {
-    Scenario::new("foreign-key-inner").is_javas(foreign_key_join).await;
+    Scenario::new("foreign-key-inner").matches_java(foreign_key_join).await;
 }
 
 #[tokio::test]
 async fn a_left_foreign_key_join() {
-    Scenario::new("foreign-key-left").is_javas(foreign_key_join).await;
+    Scenario::new("foreign-key-left").matches_java(foreign_key_join).await;
 }
 
 #[tokio::test]
@@ -282,7 +282,7 @@ async fn windowed_keys_are_partitioned() {
             .to_stream()
             .to(it.topic("session", 7));
     };
-    Scenario::new("windowed-partitioner").is_javas(wire).await;
+    Scenario::new("windowed-partitioner").matches_java(wire).await;
 }
 
 #[tokio::test]
@@ -296,7 +296,7 @@ async fn null_keys_in_repartitions() {
         _ = rekeyed().join_table(&rows, "inner", |_, _, _| Ok(()));
         _ = rekeyed().left_join_table(&rows, "left", |_, _, _| Ok(()));
     };
-    Scenario::new("null-keys").is_javas(wire).await;
+    Scenario::new("null-keys").matches_java(wire).await;
 }
 
 fn with_generated_names(it: &mut Scenario, builder: &StreamsBuilder) {
@@ -306,12 +306,12 @@ fn with_generated_names(it: &mut Scenario, builder: &StreamsBuilder) {
 
 #[tokio::test]
 async fn generated_names() {
-    Scenario::new("generated-names").is_javas(with_generated_names).await;
+    Scenario::new("generated-names").matches_java(with_generated_names).await;
 }
 
 #[tokio::test]
 async fn the_streams_protocol_leaves_the_same_topics() {
-    Scenario::new("streams-protocol").is_javas(with_generated_names).await;
+    Scenario::new("streams-protocol").matches_java(with_generated_names).await;
 }
 
 #[tokio::test]
@@ -327,7 +327,7 @@ async fn tasks_and_a_table_restored_from_its_topic() {
             .group_by_key()
             .count(Materialized::named("counts").without_copartitioning());
     };
-    Scenario::new("tasks").is_javas(wire).await;
+    Scenario::new("tasks").matches_java(wire).await;
 }
 
 fn counts(it: &mut Scenario, builder: &StreamsBuilder) {
@@ -336,7 +336,7 @@ fn counts(it: &mut Scenario, builder: &StreamsBuilder) {
 
 #[tokio::test]
 async fn exactly_once_with_the_cache() {
-    Scenario::new("exactly-once").is_javas(counts).await;
+    Scenario::new("exactly-once").matches_java(counts).await;
 }
 
 #[tokio::test]

@@ -59,6 +59,8 @@ class Application:
         """Writes the files that `run` takes."""
         steps = [{**it, "topic": f"{self.id}.{it['topic']}"} if "topic" in it else it for it in self.case.steps]
         settings = {"application.id": self.id, "bootstrap.servers": address, "state.dir": self.folder / state}
+        # Java applications that start together would race to create it, and the loser fails.
+        (self.folder / state).mkdir(exist_ok=True)
         case, config = self.folder / f"{self.id}.json", self.folder / f"{self.id}.properties"
         case.write_text(json.dumps({"steps": steps, "inputs": self.case.inputs, "switches": self.case.switches}))
         config.write_text("".join(f"{key}={value}\n" for key, value in (settings | SETTINGS).items()))

@@ -131,7 +131,7 @@ pub mod serdes {
         Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Pending, Unit,
         Utf8, Uuid,
     };
-    pub use millbeck_dsl::{SessionWindowed, TimeWindowed};
+    pub use millbeck_dsl::{List, SessionWindowed, TimeWindowed};
 }
 
 /// Serdes in the wire format of Confluent's schema registry. Start at [`Registry`](registry::Registry).

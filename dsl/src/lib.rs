@@ -30,4 +30,4 @@ pub use materialized::Materialized;
 pub use process::FixedKey;
 pub use stream::{Split, Stream};
 pub use table::{Buffer, GroupedTable, Table};
-pub use wire::{SessionWindowed, TimeWindowed};
+pub use wire::{List, SessionWindowed, TimeWindowed};

@@ -1,7 +1,8 @@
 use std::fmt::Debug;
 
 use millbeck::serdes::{
-    Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, Nullable, Unit, Utf8, Uuid,
+    Bool, Bytes, EpochMillis, F32, F64, I16, I32, I64, Ignore, Json, List, Nullable, Unit, Utf8,
+    Uuid,
 };
 use millbeck::{Headers, Record, Serde, TestDriver, Timestamp, Topic, Topology, partition_for_key};
 
@@ -25,6 +26,11 @@ fn serdes_write_javas_bytes() {
     fn parse<T: std::str::FromStr<Err: Debug>>(text: Option<&str>) -> Option<T> {
         text.map(|text| text.parse().unwrap())
     }
+    fn list<T: std::str::FromStr<Err: Debug>>(text: Option<&str>) -> Option<Vec<Option<T>>> {
+        let inner = text?.trim_matches(['[', ']']);
+        let items = inner.split(", ").filter(|_| !inner.is_empty());
+        Some(items.map(|item| parse(Some(item).filter(|&item| item != "null"))).collect())
+    }
     for vector in vectors()["serdes"].as_array().unwrap() {
         let (value, hex) = (vector["value"].as_str(), vector["hex"].as_str());
         match vector["serde"].as_str().unwrap() {
@@ -47,9 +53,29 @@ fn serdes_write_javas_bytes() {
                 agrees(Bytes, value.map(|text| hex::decode(text.replace("\\x", "")).unwrap()), hex)
             }
             "Void" => agrees(Ignore, Some(()), hex),
+            "List<Integer>" => agrees(List::of_width(Nullable(I32), 4), list(value), hex),
+            "List<UUID>" => agrees(List::of_width(Nullable(Uuid), 36), list(value), hex),
+            "List<String>" => agrees(List::new(Nullable(Utf8)), list(value), hex),
+            "List<Boolean>" => agrees(List::new(Nullable(Bool)), list(value), hex),
             other => panic!("no test for {other}"),
         }
     }
+}
+
+#[test]
+fn a_list_that_does_not_fit_is_refused() {
+    for (bytes, complaint) in [
+        ("02", "unknown format 2"),
+        ("017fffffff", "ends too early"),
+        ("0100000001ffffffff", "is null"),
+        ("010000000000", "after its last item"),
+        ("000000000000000000", "of_width"),
+    ] {
+        let error = List::new(I32).deserialize(&hex::decode(bytes).unwrap()).unwrap_err();
+        assert_mentions(&error, &[complaint]);
+    }
+    let error = List::of_width(I32, 8).serialize(&vec![1], &mut Vec::new()).unwrap_err();
+    assert_mentions(&error, &["4 bytes, not 8"]);
 }
 
 #[test]

@@ -99,8 +99,9 @@ impl Java {
             bed.state.path().join("app.properties"),
             "org.apache.kafka.common.serialization.Serdes$StringSerde",
         );
+        // The tests count changelog records, which are dated 1970 and would be compacted at once.
         let text = format!(
-            "application.id={}\nbootstrap.servers={}\nstate.dir={}\nprocessing.guarantee=exactly_once_v2\n\
+            "topic.min.compaction.lag.ms=9999999999999\napplication.id={}\nbootstrap.servers={}\nstate.dir={}\nprocessing.guarantee=exactly_once_v2\n\
              default.key.serde={serde}\ndefault.value.serde={serde}\nstatestore.cache.max.bytes=0\n{more}",
             bed.id,
             bed.broker().address,

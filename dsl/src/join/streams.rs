@@ -15,7 +15,7 @@ use crate::lowering::Lowering;
 use crate::materialized::StoreOptions;
 use crate::step::{FirstError, Kept, step};
 use crate::stream::Stream;
-use crate::wire::{Side, UnmatchedSerde};
+use crate::wire::{List, Side, SideSerde};
 
 /// Gives a result, or none if a side that it needs is missing.
 type Joiner<K, L, R, J> =
@@ -167,7 +167,7 @@ fn lower<K: Data, L: Data, R: Data, J: Data>(
         let store = StoreBuilder::key_value(
             &unmatched_name,
             Bytes,
-            UnmatchedSerde(serdes.1.clone(), serdes.2.clone()),
+            List::new(SideSerde(serdes.1.clone(), serdes.2.clone())),
         );
         cx.topology.store(options.apply(store))
     });

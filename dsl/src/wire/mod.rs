@@ -2,6 +2,7 @@
 
 mod changed;
 mod held;
+mod list;
 mod subscription;
 mod unmatched;
 mod windowed;
@@ -11,10 +12,11 @@ use bytes::{Buf, BufMut};
 
 pub(crate) use self::changed::Changed;
 pub(crate) use self::held::{HELD_VERSION, Held, HeldSerde};
+pub use self::list::List;
 pub(crate) use self::subscription::{
     Instruction, Response, ResponseSerde, Subscription, SubscriptionSerde, fingerprint,
 };
-pub(crate) use self::unmatched::{Side, UnmatchedSerde};
+pub(crate) use self::unmatched::{Side, SideSerde};
 pub use self::windowed::{SessionWindowed, TimeWindowed};
 
 const NULL_LENGTH: i32 = -1;

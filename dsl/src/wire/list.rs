@@ -1,0 +1,85 @@
+use anyhow::{Context, Result, ensure};
+use bytes::{Buf, BufMut};
+use millbeck_core::Serde;
+
+use super::{put_sized, take, take_sized};
+
+/// The items have one width, and the places of the nulls come first.
+const EQUAL_ITEMS: u8 = 0;
+/// Each item has its own length.
+const SIZED_ITEMS: u8 = 1;
+
+/// Java's `ListSerde`. An item may be null if its serde is [`Nullable`](millbeck_core::serdes::Nullable).
+#[derive(Clone, Copy, Debug)]
+pub struct List<S> {
+    item: S,
+    width: Option<u16>,
+}
+
+impl<S> List<S> {
+    /// For any items but those of [`of_width`](Self::of_width).
+    pub fn new(item: S) -> Self {
+        Self { item, width: None }
+    }
+
+    /// For the items whose size Java knows: 2 bytes for a short, 4 for an integer or a float, 8 for
+    /// a long or a double, and 36 for a UUID.
+    pub fn of_width(item: S, width: u16) -> Self {
+        Self { item, width: Some(width) }
+    }
+}
+
+impl<S: Serde> Serde for List<S> {
+    type Item = Vec<S::Item>;
+
+    fn serialize(&self, items: &Self::Item, out: &mut Vec<u8>) -> Result<()> {
+        out.put_u8(self.width.map_or(SIZED_ITEMS, |_| EQUAL_ITEMS));
+        if self.width.is_some() {
+            let nulls = || (0..).zip(items).filter(|(_, item)| self.item.is_null(item));
+            out.put_i32(nulls().count().try_into()?);
+            nulls().for_each(|(place, _)| out.put_i32(place));
+        }
+        out.put_i32(items.len().try_into()?);
+        let mut buffer = Vec::new();
+        for item in items {
+            buffer.clear();
+            let present = !self.item.is_null(item);
+            if present {
+                self.item.serialize(item, &mut buffer)?;
+            }
+            let Some(width) = self.width else {
+                put_sized(out, present.then_some(&buffer));
+                continue;
+            };
+            let length = buffer.len();
+            ensure!(!present || length == usize::from(width), "an item has {length} bytes, not {width}");
+            out.put_slice(&buffer);
+        }
+        Ok(())
+    }
+
+    fn deserialize(&self, mut rest: &[u8]) -> Result<Self::Item> {
+        let (format, mut nulls) = (rest.try_get_u8()?, Vec::new());
+        ensure!(format <= SIZED_ITEMS, "a list is in the unknown format {format}");
+        let width = self.width.context("its items have one size: use `List::of_width`");
+        let width = (format == EQUAL_ITEMS).then_some(width).transpose()?;
+        if width.is_some() {
+            nulls =
+                (0..rest.try_get_i32()?).map(|_| rest.try_get_i32()).collect::<Result<_, _>>()?;
+        }
+        let count = rest.try_get_i32()?;
+        ensure!(usize::try_from(count)? <= nulls.len() + rest.len(), "it ends too early");
+        let next = |place| {
+            let bytes = match width {
+                Some(_) if nulls.binary_search(&place).is_ok() => None,
+                Some(width) => take(&mut rest, width.into())?,
+                None => take_sized(&mut rest)?,
+            };
+            let null = || self.item.null().context("an item is null, and its serde not `Nullable`");
+            bytes.map_or_else(null, |bytes| self.item.deserialize(bytes))
+        };
+        let items = (0..count).map(next).collect::<Result<_>>()?;
+        ensure!(rest.is_empty(), "a list has bytes after its last item");
+        Ok(items)
+    }
+}

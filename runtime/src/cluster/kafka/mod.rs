@@ -43,6 +43,9 @@ use crate::config::{Config, OAuthToken};
 type KafkaConsumer = BaseConsumer<Listener>;
 
 fn new_consumer(settings: &ClientConfig, listener: Listener) -> Result<KafkaConsumer> {
+    // Every first client is a consumer. Left to librdkafka, OpenSSL would free its state as the process
+    // exits, under clients that are still closing and use it for random numbers.
+    openssl_sys::init();
     settings.create_with_context(listener).map_err(|error| from_kafka("create a consumer", &error))
 }
 

@@ -52,7 +52,10 @@ impl<S: Serde> Serde for List<S> {
                 continue;
             };
             let length = buffer.len();
-            ensure!(!present || length == usize::from(width), "an item has {length} bytes, not {width}");
+            ensure!(
+                !present || length == usize::from(width),
+                "an item has {length} bytes, not {width}"
+            );
             out.put_slice(&buffer);
         }
         Ok(())

@@ -508,12 +508,17 @@ pub fn describe_group<C: ClientContext>(
 }
 
 /// Every offset that a group has committed, with its topic and partition. It waits for no transaction.
-pub fn group_offsets<C: ClientContext>(
-    client: &Client<C>,
+///
+/// The consumer must have a `group.id`, which may be another: when the coordinator has moved,
+/// librdkafka tells the asker's own group, without looking whether there is one.
+pub fn group_offsets<C: ConsumerContext>(
+    consumer: &BaseConsumer<C>,
     group: &str,
     timeout: Duration,
 ) -> Result<Vec<(String, i32, i64)>, Failure> {
-    let name = c_string(group)?;
+    GroupMetadata::of(consumer)
+        .ok_or((Code::InvalidArgument, "the consumer has no group".into()))?;
+    let (client, name) = (consumer.client(), c_string(group)?);
     // SAFETY: as in `describe_topics`. A null list of partitions asks for all of them.
     unsafe {
         let wanted = c::rd_kafka_ListConsumerGroupOffsets_new(name.as_ptr(), ptr::null());

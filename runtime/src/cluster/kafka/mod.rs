@@ -263,7 +263,7 @@ impl Cluster for Connection {
     async fn offsets_of(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>> {
         let (name, timeout) = (group.to_owned(), self.config.request_timeout());
         let list = move |client: &KafkaConsumer| {
-            let offsets = match millbeck_native::group_offsets(client.client(), &name, timeout) {
+            let offsets = match millbeck_native::group_offsets(client, &name, timeout) {
                 Ok(offsets) => offsets,
                 Err((Code::GroupIdNotFound, _)) => Vec::new(),
                 Err((code, detail)) => {
@@ -275,7 +275,7 @@ impl Cluster for Connection {
             };
             Ok(offsets.into_iter().map(entry).collect())
         };
-        self.metadata.ask(list).await
+        self.offsets.ask(list).await
     }
 
     async fn group(&self) -> Result<Group> {

@@ -30,4 +30,6 @@ pub use materialized::Materialized;
 pub use process::FixedKey;
 pub use stream::{Split, Stream};
 pub use table::{Buffer, GroupedTable, Table};
+#[cfg(feature = "harness")]
+pub use wire::fuzz::fuzz_formats;
 pub use wire::{List, SessionWindowed, TimeWindowed};

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::OptionFuture;
 use futures::{Stream, StreamExt, stream};
@@ -20,7 +20,7 @@ use crate::config::Guarantee;
 use crate::copies;
 use crate::instance::Instance;
 use crate::meters;
-use crate::pace::{Pace, SLICE};
+use crate::pace::{Pace, Turn};
 use crate::registry::Sight;
 use crate::restore::Restore;
 use crate::round::{Order, Role, ordered};
@@ -199,11 +199,12 @@ impl Actor {
 
     async fn work(&mut self, orders: watch::Receiver<Order>) -> Result<(), Failure> {
         copies::note(&self.stage.instance, self.id, self.task.state(), true);
-        self.task.init(Timestamp::now())?;
+        self.task.init(self.stage.instance.now())?;
         self.note_unfinished();
         let mut visits = self.stage.instance.registry.register(self.id, Role::Active);
+        let instance = self.stage.instance.clone();
         let (deadline, deadlines) = watch::channel(None);
-        let mut timer = std::pin::pin!(timer_stream(deadlines));
+        let mut timer = std::pin::pin!(timer_stream(&instance, deadlines));
         let mut dismissed = std::pin::pin!(ordered(orders, Order::Finish));
         let mut paused = self.stage.instance.paused.subscribe();
         let (mut more, pace) = (true, self.stage.instance.pace.share());
@@ -239,7 +240,7 @@ impl Actor {
                 }
                 () = self.checkpoints.written() => self.checkpoints.finish(self.task.state_mut()).await?,
                 Some(visit) = visits.waiting.recv() => {
-                    let now = Now { wall: Timestamp::now(), ..self.task.clocks() };
+                    let now = Now { wall: self.stage.instance.now(), ..self.task.clocks() };
                     let (state, unfinished) = (self.task.state(), self.unfinished.is_some());
                     visit(Sight { state, now, inputs: &self.inputs, unfinished });
                 }
@@ -250,7 +251,7 @@ impl Actor {
             }
             let turn = pace.turn().await;
             self.budget = self.checkpoints.budget();
-            more = !self.settled && self.slice(turn.began).await?;
+            more = !self.settled && self.slice(&turn).await?;
             self.answer_barrier()?;
             self.relieve_pressure();
             turn.end().await;
@@ -290,7 +291,7 @@ impl Actor {
     }
 
     /// Processes for about one slice, and tells whether the task could have gone on.
-    async fn slice(&mut self, began: Instant) -> Result<bool, Failure> {
+    async fn slice(&mut self, turn: &Turn<'_>) -> Result<bool, Failure> {
         let open = self.takes_input();
         // An input that had caught up may have records by now, with earlier timestamps than the others'.
         let polled =
@@ -299,7 +300,7 @@ impl Actor {
             return Err(failure);
         }
         if open {
-            self.task.advance_to(Timestamp::now())?;
+            self.task.advance_to(self.stage.instance.now())?;
         }
         let (mut steps, hungry) = (0_u32, self.task.hungry_inputs());
         let more = loop {
@@ -317,7 +318,7 @@ impl Actor {
             }
             // Reading the clock costs as much as a cheap record, so only slow records each pay for it.
             steps += 1;
-            if (steps < 32 || steps.is_multiple_of(32)) && began.elapsed() >= SLICE {
+            if (steps < 32 || steps.is_multiple_of(32)) && turn.is_over() {
                 break true;
             }
         };
@@ -380,7 +381,7 @@ impl Actor {
             Some(epoch) => {
                 self.draining = last;
                 self.sealed = Some(Sealed {
-                    at: Timestamp::now(),
+                    at: self.stage.instance.now(),
                     positions: epoch.positions.clone(),
                     caught_up: self.task.caught_up_inputs().cloned().collect(),
                     unfinished: self.note_unfinished(),
@@ -420,7 +421,7 @@ impl Actor {
         for ((_, committed), (_, position)) in self.inputs.iter_mut().zip(&positions) {
             let moved = std::mem::replace(committed, position.offset) != position.offset;
             if let Some(newest) = position.partition_time.filter(|_| moved) {
-                meters::note_latency(&self.stage.instance, Timestamp::now().since(newest));
+                meters::note_latency(&self.stage.instance, self.stage.instance.now().since(newest));
             }
         }
         self.unfinished.take_if(|_| !unfinished);
@@ -455,12 +456,14 @@ impl Actor {
 }
 
 /// The wall clock's side of the task's timetable: yields each time that the latest deadline is due.
-fn timer_stream(deadlines: watch::Receiver<Option<Timestamp>>) -> impl Stream<Item = ()> {
-    stream::unfold(deadlines, |mut deadlines| async {
+fn timer_stream(
+    instance: &Instance,
+    deadlines: watch::Receiver<Option<Timestamp>>,
+) -> impl Stream<Item = ()> {
+    stream::unfold(deadlines, move |mut deadlines| async move {
         loop {
-            let nap = deadlines
-                .borrow_and_update()
-                .map(|due| due.since(Timestamp::now()).min(LONGEST_NAP));
+            let nap =
+                deadlines.borrow_and_update().map(|due| due.since(instance.now()).min(LONGEST_NAP));
             tokio::select! {
                 () = tokio::time::sleep(nap.unwrap_or_default()), if nap.is_some() => return Some(((), deadlines)),
                 changed = deadlines.changed() => changed.ok()?,

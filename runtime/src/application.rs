@@ -10,12 +10,13 @@ use tokio::time::sleep;
 use tracing::Instrument;
 
 use crate::checkpoint::{self, Budget, open_disk};
-use crate::cluster::{self, Member, is_transient};
+use crate::cluster::{Member, is_transient};
 use crate::config::Config;
 use crate::coordinator::Coordinator;
 use crate::group::Duties;
 use crate::handle::Handle;
 use crate::instance::Instance;
+use crate::pace::Pace;
 use crate::start::{admit, enter, persist};
 use crate::{copies, globals};
 
@@ -55,7 +56,7 @@ impl Application {
         let config = Arc::new(config.for_this_runtime());
         let disk = open_disk(config.clone()).await?;
         let joined = async {
-            let cluster = cluster::connect(&config);
+            let cluster = config.machine.connect(&config);
             let (topics, member) = if shadow {
                 (persist(&config, || admit(&*cluster, &topology, &config)).await?, None)
             } else {
@@ -89,6 +90,7 @@ impl Application {
             duties: watch::Sender::new(Duties { shadow, standby, ..Duties::default() }),
             roster: Default::default(),
             copies: watch::Sender::new(copies::dormant(saved)),
+            pace: Pace::new(config.machine.clone()),
             topology,
             config,
             cluster,
@@ -99,7 +101,6 @@ impl Application {
             closing: watch::Sender::new(false),
             commit_wanted: Notify::new(),
             unfinished: Arc::new(()),
-            pace: Default::default(),
             stats: Default::default(),
         });
         let (publisher, outcome) = watch::channel(None);

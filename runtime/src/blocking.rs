@@ -50,6 +50,23 @@ impl<T: 'static> Blocking<T> {
         Ok(Self { jobs, dropped })
     }
 
+    /// With no thread: each call of the function that comes with it runs one job, if one is waiting.
+    #[cfg(feature = "harness")]
+    pub fn stepped(value: T) -> (Self, impl FnMut() + Send)
+    where
+        T: Send,
+    {
+        let (jobs, queue) = crossbeam_channel::unbounded::<Option<Job<T>>>();
+        let (alive, dropped) = tokio::sync::watch::channel(());
+        let mut held = Some((value, alive));
+        let step = move || match (queue.try_recv(), &mut held) {
+            (Ok(Some(job)), Some((value, _))) => job(value),
+            (Ok(None), _) => held = None,
+            _ => {}
+        };
+        (Self { jobs, dropped }, step)
+    }
+
     /// Queues `work` at once, behind earlier calls.
     pub fn call<R, F>(
         &self,

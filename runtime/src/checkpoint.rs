@@ -1,6 +1,6 @@
 //! When a task's committed writes go to its file, and the thread that takes them there.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +24,7 @@ use crate::layout::Layout;
 /// Fields drop in order: the files close before the lock is released.
 pub(crate) struct Files {
     /// By task, and under `None` the global stores'.
-    open: HashMap<Option<TaskId>, Storage>,
+    open: BTreeMap<Option<TaskId>, Storage>,
     directory: StateDirectory,
     _temporary: Option<TempDir>,
 }
@@ -33,7 +33,8 @@ pub(crate) type Disk = Blocking<Files>;
 
 /// Locks the state directory, on the thread that will own every file in it.
 pub(crate) async fn open_disk(config: Arc<Config>) -> Result<Disk> {
-    let lock = move || {
+    let machine = config.machine.clone();
+    let lock = move |gate| {
         let (temporary, path) = match &config.state_dir {
             Some(path) => (None, path.clone()),
             None => {
@@ -47,10 +48,10 @@ pub(crate) async fn open_disk(config: Arc<Config>) -> Result<Disk> {
                 (Some(temporary), path)
             }
         };
-        let directory = StateDirectory::lock(&path, config.application_id())?;
-        Ok(Files { open: HashMap::new(), directory, _temporary: temporary })
+        let directory = StateDirectory::lock(&path, config.application_id())?.gated(gate);
+        Ok(Files { open: BTreeMap::new(), directory, _temporary: temporary })
     };
-    Blocking::spawn("disk", lock).await
+    machine.open_disk(Box::new(lock)).await
 }
 
 /// The tasks that have files in the directory, and where those stand.

@@ -3,7 +3,7 @@
 //! Every fault that is not fatal has the same cure. The round ends, what is uncommitted is dropped,
 //! and the next round takes the tasks over from what the broker says was committed.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::future::Future;
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ pub(crate) struct Crew {
     instance: Arc<Instance>,
     membership: Membership,
     /// The open stores that no actor or standby has at present.
-    idle: HashMap<TaskId, Local>,
+    idle: BTreeMap<TaskId, Local>,
     /// The tasks whose files are being closed, and so cannot be opened yet.
     closing: BTreeSet<TaskId>,
     closers: JoinSet<(TaskId, Result<()>)>,
@@ -199,8 +199,8 @@ impl Crew {
     }
 
     fn close_idle(&mut self, unwanted: impl Fn(TaskId) -> bool) {
-        for (task, Local { state, checkpoints, .. }) in self.idle.extract_if(|&it, _| unwanted(it))
-        {
+        for task in Vec::from_iter(self.idle.keys().copied().filter(|&it| unwanted(it))) {
+            let Some(Local { state, checkpoints, .. }) = self.idle.remove(&task) else { continue };
             copies::park(&self.instance, task, &state);
             self.closing.insert(task);
             self.closers

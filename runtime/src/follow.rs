@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{StreamExt, TryStreamExt};
-use millbeck_core::{Error, TaskId, Timestamp, TopicPartition};
+use millbeck_core::{Error, TaskId, TopicPartition};
 use millbeck_processor::task::Fetched;
 use millbeck_stores::{Now, TaskState};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
@@ -100,7 +100,7 @@ impl<'a> Follower<'a> {
                     stores.with(instance, |state| checkpoints.finish_if_written(state))?;
                 }
                 Some(Some(visit)) = visit => stores.with(instance, |state| {
-                    let now = Now { stream: None, wall: Timestamp::now() };
+                    let now = Now { stream: None, wall: self.instance.now() };
                     visit(Sight { state, now, inputs: &[], unfinished: false });
                 }),
                 _ = checks.tick() => self.vouch(&mut stores).await?,
@@ -123,14 +123,14 @@ impl<'a> Follower<'a> {
         let store = &mut state.stores[number];
         let records = apply(store, trail.place, &trail.log, &fetched, offsets)?;
         let current = self.trails.iter().all(|(it, caught_up)| it.store != number || *caught_up);
-        store.advance_mark(0, None, current.then(Timestamp::now));
+        store.advance_mark(0, None, current.then(|| self.instance.now()));
         Ok(records)
     }
 
     /// A log that stays quiet must not make its copy look too old to have seen every tombstone.
     async fn vouch(&mut self, stores: &mut Stores<'_>) -> Result<()> {
         for trails in self.trails.chunk_by(|(one, _), (other, _)| one.store == other.store) {
-            let (now, mut current) = (Timestamp::now(), true);
+            let (now, mut current) = (self.instance.now(), true);
             for (Trail { log, position, .. }, caught_up) in trails {
                 current = current
                     && *caught_up

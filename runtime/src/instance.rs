@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use millbeck_core::Drops;
+use millbeck_core::{Drops, Timestamp};
 use millbeck_processor::store::GlobalState;
 use millbeck_processor::topology::Topology;
 use tokio::sync::{Notify, watch};
@@ -75,6 +75,10 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
+    pub fn now(&self) -> Timestamp {
+        self.config.machine.now()
+    }
+
     pub fn count<T>(&self, update: impl FnOnce(&mut Stats) -> T) -> T {
         update(&mut self.stats.lock().unwrap_or_else(PoisonError::into_inner))
     }

@@ -17,8 +17,11 @@ mod follow;
 mod globals;
 mod group;
 mod handle;
+#[cfg(feature = "harness")]
+pub mod harness;
 mod instance;
 mod layout;
+mod machine;
 mod metadata;
 mod meters;
 mod offsets;

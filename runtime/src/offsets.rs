@@ -51,6 +51,16 @@ pub(crate) fn decode(committed: &CommittedOffset) -> Position {
     }
 }
 
+/// Any metadata reads as something, which is written so that it reads the same.
+#[cfg(feature = "harness")]
+pub fn fuzz_offset_metadata(bytes: &[u8]) {
+    for metadata in [STANDARD.encode(bytes), String::from_utf8_lossy(bytes).into_owned()] {
+        let read = |committed: CommittedOffset| (decode(&committed), memos(&committed));
+        let (position, memos) = read(CommittedOffset { offset: 7, metadata });
+        assert_eq!(read(encode(position, &memos)), (position, memos));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

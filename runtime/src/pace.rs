@@ -8,37 +8,52 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::{Mutex, MutexGuard};
 
-pub(crate) const SLICE: Duration = Duration::from_micros(500);
+use crate::machine::Machine;
 
-/// The work that has been done since the last yield.
-#[derive(Default)]
-pub(crate) struct Pace(Arc<Mutex<Duration>>);
+const SLICE: Duration = Duration::from_micros(500);
 
-pub(crate) struct Turn {
-    worked: OwnedMutexGuard<Duration>,
-    pub began: Instant,
+#[derive(Clone)]
+pub(crate) struct Pace {
+    machine: Arc<dyn Machine>,
+    /// Since the last yield.
+    worked: Arc<Mutex<Duration>>,
+}
+
+pub(crate) struct Turn<'a> {
+    machine: &'a dyn Machine,
+    worked: MutexGuard<'a, Duration>,
+    began: Instant,
 }
 
 impl Pace {
+    pub fn new(machine: Arc<dyn Machine>) -> Self {
+        Self { machine, worked: Arc::default() }
+    }
+
     /// For one more actor.
     pub fn share(&self) -> Self {
         if Handle::current().metrics().num_workers() == 1 {
-            Self(self.0.clone())
+            self.clone()
         } else {
-            Self::default()
+            Self::new(self.machine.clone())
         }
     }
 
-    pub async fn turn(&self) -> Turn {
-        Turn { worked: self.0.clone().lock_owned().await, began: Instant::now() }
+    pub async fn turn(&self) -> Turn<'_> {
+        let (machine, worked) = (&*self.machine, self.worked.lock().await);
+        Turn { machine, worked, began: machine.stopwatch() }
     }
 }
 
-impl Turn {
+impl Turn<'_> {
+    pub fn is_over(&self) -> bool {
+        self.machine.stopwatch() - self.began >= SLICE
+    }
+
     pub async fn end(mut self) {
-        *self.worked += self.began.elapsed();
+        *self.worked += self.machine.stopwatch() - self.began;
         if *self.worked >= SLICE {
             *self.worked = Duration::ZERO;
             tokio::task::yield_now().await;

@@ -73,7 +73,7 @@ impl Restore<'_> {
         consumer: &dyn Consumer,
         tails: &[Tail],
     ) -> Result<()> {
-        let now = Timestamp::now();
+        let now = self.instance.now();
         let starts = self.fit(index, tails).await?;
         self.replay(index, consumer, tails, starts).await?;
         let current = tails.iter().all(|tail| tail.end == tail.extent.end);
@@ -87,7 +87,7 @@ impl Restore<'_> {
             return Ok(Vec::new());
         };
         let partitions = self.spread().unwrap_or(tails.len() as u32);
-        let (store, now) = (&self.state.stores[index], Timestamp::now());
+        let (store, now) = (&self.state.stores[index], self.instance.now());
         let log_id = self.topics.info(topic).map_or(0, |info| info.id);
         // No changelog's partition count guards a store that its input restores.
         let fed = store

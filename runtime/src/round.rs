@@ -1,6 +1,6 @@
 //! One unbroken stretch of work: a writer, and the actors and standbys that come and go around it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::FutureExt;
@@ -67,7 +67,7 @@ pub(crate) struct Round {
     writer: JoinSet<Result<()>>,
     workers: JoinSet<Event>,
     /// Each worker's role and its own orders.
-    roles: HashMap<TaskId, (Role, watch::Sender<Order>)>,
+    roles: BTreeMap<TaskId, (Role, watch::Sender<Order>)>,
     failures: mpsc::UnboundedReceiver<(TaskId, Failure)>,
 }
 
@@ -111,7 +111,7 @@ impl Round {
         let instance = instance.clone();
         let stage =
             Stage { instance, topics, input, changelogs, writer: to_writer, failures: reporter };
-        let (stage, workers, roles) = (Arc::new(stage), JoinSet::new(), HashMap::new());
+        let (stage, workers, roles) = (Arc::new(stage), JoinSet::new(), BTreeMap::new());
         Ok(Self { stage, orders, writer, workers, roles, failures })
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
+use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
 use millbeck_processor::task::{Position, Remembered};
 use millbeck_processor::topology::OffsetReset;
 use millbeck_stores::{Log, Mark};
@@ -44,7 +44,12 @@ impl Takeover<'_> {
         for index in 0..self.restore.state.stores.len() {
             match self.restore.state.stores[index].spec().log.clone() {
                 Log::Changelog(changelog) => {
-                    let tail = Tail::whole(instance, changelog).await?;
+                    let log_id = self.restore.topics.info(&changelog.topic).map(|info| info.id);
+                    let mark = self.restore.state.stores[index].mark();
+                    let own = mark.filter(|mark| Some(mark.log_id) == log_id);
+                    let reached = own.and_then(|mark| mark.positions.first().copied()).unwrap_or(0);
+                    let extent = instance.cluster.extent_reaching(&changelog, reached).await?;
+                    let tail = Tail { partition: changelog, end: extent.end, extent };
                     self.restore.store(index, self.changelogs, &[tail]).await?;
                 }
                 Log::Source(source) => {
@@ -70,7 +75,8 @@ impl Takeover<'_> {
             cluster.committed(inputs.iter().map(|(_, at)| at.clone()).collect()).await?;
         let mut starts = Vec::new();
         for ((topic, partition), committed) in inputs.into_iter().zip(committed) {
-            let extent = cluster.extent(&partition).await?;
+            let reached = committed.as_ref().map_or(0, |it| it.offset);
+            let extent = cluster.extent_reaching(&partition, reached).await?;
             let memos = committed.as_ref().map(offsets::memos).unwrap_or_default();
             let committed = committed.as_ref().map(offsets::decode);
             let mut position = committed.unwrap_or_default();
@@ -110,7 +116,7 @@ impl Takeover<'_> {
             );
         }
         let (partitions, as_of) =
-            (self.restore.spread().unwrap_or(0), Timestamp::now().as_millis());
+            (self.restore.spread().unwrap_or(0), self.restore.instance.now().as_millis());
         let mark = Mark { layout, log_id: 0, partitions, positions: Vec::new(), as_of };
         self.restore.state.stores[index].set_mark(mark);
         Ok(())

@@ -9,14 +9,14 @@ use millbeck_core::{Error, ErrorKind, TopicPartition};
 use millbeck_processor::topology::{Subscription, Topology};
 use tokio::time::sleep;
 
-use crate::cluster::{Cluster, Result, TopicConfig, TopicInfo, TopicSpec, is_transient};
+use crate::cluster::{
+    Cluster, Result, SECOND_LOOK, TopicConfig, TopicInfo, TopicSpec, is_transient,
+};
 use crate::config::Config;
 use crate::instance::Instance;
 use crate::layout::{Counts, InternalTopic, Layout, control_topic, internal_names, named_topics};
 use crate::round::Role;
 
-/// One broker may learn of a topic a moment after another, so a topic is missing only if it stays so.
-const SECOND_LOOK: Duration = Duration::from_millis(500);
 const RESET_ADVICE: &str = "State is spread by partition count. Go back to the old count, or delete the internal topics and \
                             the state directory and process the input again";
 
@@ -58,7 +58,7 @@ impl Topics {
         let mut topics = Self { layout: Arc::new(layout), found, configs: BTreeMap::new() };
         topics.validate(cluster).await?;
         for topic in topology.all_stores().filter_map(|store| store.followed_topic()) {
-            match cluster.topic_configs(vec![topic.to_owned()]).await {
+            match configs_of(cluster, vec![topic.to_owned()]).await {
                 Ok(config) => topics.configs.extend(config),
                 Err(error) if is_transient(&error) => return Err(error),
                 // Reading a topic takes no right to its settings.
@@ -77,7 +77,7 @@ impl Topics {
             |name: &&String| self.found.contains_key(*name) && !self.configs.contains_key(*name);
         let unread = Vec::from_iter(names.filter(unread).cloned());
         if !unread.is_empty() {
-            self.configs.extend(cluster.topic_configs(unread).await?);
+            self.configs.extend(configs_of(cluster, unread).await?);
         }
         internal.iter().try_for_each(|topic| check_settings(topic, &self.configs))
     }
@@ -215,6 +215,26 @@ async fn survey(
     describe_expecting(cluster, Vec::from_iter(names), &expected).await
 }
 
+/// Warns of the topics whose settings stay unknown.
+async fn configs_of(
+    cluster: &dyn Cluster,
+    names: Vec<String>,
+) -> Result<BTreeMap<String, TopicConfig>> {
+    let mut configs = cluster.topic_configs(names.clone()).await?;
+    if configs.len() < names.len() {
+        sleep(SECOND_LOOK).await;
+        configs = cluster.topic_configs(names.clone()).await?;
+    }
+    for name in names.iter().filter(|name| !configs.contains_key(*name)) {
+        tracing::warn!(
+            "assuming that {name:?} is set up rightly, with the default delete.retention.ms. Grant \
+             DescribeConfigs on it to have that checked"
+        );
+    }
+    Ok(configs)
+}
+
+/// A topic is missing only if it stays so.
 async fn describe_expecting(
     cluster: &dyn Cluster,
     names: Vec<String>,

@@ -3,11 +3,11 @@
 //! At each commit it sends every task a barrier. A task seals its epoch, hands over its changed keys
 //! and offsets, and goes straight on, holding back its new output until it hears of the commit.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use millbeck_core::{Batch, Error, TaskId, Timestamp, TopicPartition};
+use millbeck_core::{Batch, Error, TaskId, TopicPartition};
 use millbeck_processor::task::{Epoch, TopicOutput};
 use millbeck_stores::Logged;
 use tokio::sync::{mpsc, watch};
@@ -72,7 +72,7 @@ pub(crate) struct Writer {
     producer: Box<dyn Producer>,
     member_id: String,
     inbox: mpsc::Receiver<ToWriter>,
-    links: HashMap<TaskId, Link>,
+    links: BTreeMap<TaskId, Link>,
     sinks: HashMap<Arc<str>, SinkTopic>,
 }
 
@@ -83,7 +83,7 @@ impl Writer {
         member_id: String,
         inbox: mpsc::Receiver<ToWriter>,
     ) -> Self {
-        Self { instance, producer, member_id, inbox, links: HashMap::new(), sinks: HashMap::new() }
+        Self { instance, producer, member_id, inbox, links: BTreeMap::new(), sinks: HashMap::new() }
     }
 
     /// Writes and commits until it is ordered to stop, or fails. Either way the tasks stop with it.
@@ -217,7 +217,7 @@ impl Writer {
             }
         };
         // A topic that is written rarely is forgotten in between, and must not always start alike.
-        let turn = Timestamp::now().as_millis() as u32;
+        let turn = self.instance.now().as_millis() as u32;
         let new = || SinkTopic { partitions, asked: Instant::now(), turn };
         Ok(self.sinks.entry(topic.clone()).or_insert_with(new))
     }

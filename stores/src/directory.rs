@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 
 use millbeck_core::{Error, ErrorKind, TaskId};
 
+use crate::gate::Gate;
 use crate::mark::{FORMAT_VERSION, Marks, OtherFormat};
 
 /// An application's folder under `state.dir`, locked for as long as this value lives.
 pub struct StateDirectory {
     path: PathBuf,
     _lock: File,
+    pub(crate) gate: Option<Gate>,
 }
 
 impl StateDirectory {
@@ -47,7 +49,7 @@ impl StateDirectory {
                 if found.is_none() {
                     fs::write(format, format!("{FORMAT_VERSION}\n")).map_err(unusable)?;
                 }
-                Ok(Self { path, _lock: lock })
+                Ok(Self { path, _lock: lock, gate: None })
             }
             Err(TryLockError::Error(cause)) => Err(unusable(cause)),
             Err(TryLockError::WouldBlock) => {
@@ -56,6 +58,11 @@ impl StateDirectory {
                     .advise("Give each instance its own state.dir"))
             }
         }
+    }
+
+    /// Puts every task's file behind a gate.
+    pub fn gated(self, gate: Option<Gate>) -> Self {
+        Self { gate, ..self }
     }
 
     /// Where a task's file belongs, or with `None` that of the global stores.

@@ -15,6 +15,7 @@ use redb::{
 };
 
 use crate::base::{Base, split_segment};
+use crate::gate::{Gate, Gated};
 use crate::layer::Write;
 use crate::mark::{FORMAT_VERSION, OtherFormat, read_bookmark};
 use crate::storage::{Saved, StoreCheckpoint};
@@ -74,10 +75,11 @@ impl TaskFile {
     /// and its stores start empty.
     pub fn open(
         path: &Path,
+        gate: Option<&Gate>,
         options: FileOptions,
         stores: &[&str],
     ) -> Result<(Self, Vec<Saved>), Error> {
-        let attempt = || catch_panic(|| Self::try_open(path, options, stores));
+        let attempt = || catch_panic(|| Self::try_open(path, gate, options, stores));
         let opened = attempt().or_else(|cause| {
             if !is_damage(&cause) {
                 return Err(cause);
@@ -96,14 +98,25 @@ impl TaskFile {
         })
     }
 
-    fn try_open(path: &Path, options: FileOptions, stores: &[&str]) -> Result<(Self, Vec<Saved>)> {
+    fn try_open(
+        path: &Path,
+        gate: Option<&Gate>,
+        options: FileOptions,
+        stores: &[&str],
+    ) -> Result<(Self, Vec<Saved>)> {
         let mut builder = Database::builder();
         builder.set_cache_size(options.cache_bytes);
         // Opening a file for writing changes it, so one that may not be ours gets a look first.
         if let Ok(database) = builder.open_read_only(path) {
             check_format(&database)?;
         }
-        let database = builder.set_check_integrity_on_open(options.verify).create(path);
+        builder.set_check_integrity_on_open(options.verify);
+        let database = match gate {
+            Some(gate) => {
+                builder.create_with_backend(Gated::open(path, gate).map_err(redb::Error::Io)?)
+            }
+            None => builder.create(path),
+        };
         let database = database.map_err(redb::Error::from)?;
         check_format(&database)?;
         let file = Self { database: Some(database), path: path.into(), damage: Damage::default() };
@@ -250,6 +263,8 @@ fn set_aside(path: &Path, reason: &str) -> io::Result<()> {
 fn is_damage(cause: &anyhow::Error) -> bool {
     match cause.downcast_ref::<redb::Error>() {
         Some(redb::Error::Corrupted(_) | redb::Error::TableTypeMismatch(_)) => true,
+        // No Millbeck has written a file for an older redb.
+        Some(redb::Error::UpgradeRequired(_)) => true,
         Some(redb::Error::Io(error)) => {
             matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
         }

@@ -61,7 +61,8 @@ impl Storage {
     ) -> Result<(Self, Vec<Saved>), Error> {
         let in_file = stores.iter().filter(|spec| matches!(spec.home, Home::File));
         let in_file: Vec<&str> = in_file.map(|spec| &*spec.name).collect();
-        let open_file = || TaskFile::open(&directory.file(task), options, &in_file);
+        let open_file =
+            || TaskFile::open(&directory.file(task), directory.gate.as_ref(), options, &in_file);
         let (file, from_file) = (!in_file.is_empty()).then(open_file).transpose()?.unzip();
         let mut from_file = from_file.into_iter().flatten();
         let (mut backends, mut saved) = (Vec::new(), Vec::new());

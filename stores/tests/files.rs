@@ -114,13 +114,18 @@ fn only_committed_writes_reach_the_file() {
 
 #[test]
 fn a_damaged_file_is_set_aside_when_it_is_opened() {
-    let damages: [fn(Vec<u8>) -> Vec<u8>; 6] = [
+    let damages: [fn(Vec<u8>) -> Vec<u8>; 7] = [
         |file| file[..file.len() / 2].into(),
         |file| file[..100].into(),
         |file| vec![0; file.len()],
         |_| b"not redb".into(),
         // Only its header, as if the process had died while creating it.
         |file| [&file[..4096], &vec![0; file.len() - 4096]].concat(),
+        // Both commit slots name a version of redb that Millbeck never had.
+        |mut file| {
+            (file[64], file[192]) = (2, 2);
+            file
+        },
         |mut file| {
             let value = find(&file, b"a sample value");
             file[value] ^= 1;

@@ -148,3 +148,19 @@ fn headers_keep_order_and_copy_on_write() {
     assert_eq!(headers, Headers::new());
     assert_eq!(before.iter().map(|(name, _)| name).collect::<Vec<_>>(), ["a", "b", "a"]);
 }
+
+#[test]
+fn json_is_written_only_as_deep_as_it_can_be_read() {
+    use millbeck::Serde;
+    use serde_json::{Value, json};
+
+    let (serde, mut bytes) = (millbeck::serdes::Json::<Value>::new(), Vec::new());
+    let nest =
+        |inner, level: u32| if level % 2 == 1 { json!([inner]) } else { json!({ "k": inner }) };
+    let deepest = (0..127).fold(json!(1), nest);
+    serde.serialize(&deepest, &mut bytes).unwrap();
+    assert_eq!(bytes, serde_json::to_vec(&deepest).unwrap());
+    assert_eq!(serde.deserialize(&bytes).unwrap(), deepest);
+    let error = serde.serialize(&json!([deepest]), &mut bytes).unwrap_err();
+    assert!(error.to_string().contains("nested more than 127 deep"), "{error}");
+}

@@ -1,14 +1,15 @@
-use std::fmt;
 use std::marker::PhantomData;
+use std::{fmt, io};
 
 use anyhow::{Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::ser::{Formatter, Serializer};
 
 use super::Serde;
 
 /// Plain JSON, through `serde`. JSON has no NaN or infinity: they are written as `null`, which does
-/// not read back as a number.
+/// not read back as a number. More than 127 arrays and objects inside each other are an error.
 pub struct Json<T>(PhantomData<fn() -> T>);
 
 impl<T> Json<T> {
@@ -22,7 +23,7 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Serde for Json<T> {
     type Item = T;
 
     fn serialize(&self, item: &T, out: &mut Vec<u8>) -> Result<()> {
-        Ok(serde_json::to_writer(out, item)?)
+        Ok(item.serialize(&mut Serializer::with_formatter(out, Depth(0)))?)
     }
 
     fn deserialize(&self, bytes: &[u8]) -> Result<T> {
@@ -32,6 +33,44 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Serde for Json<T> {
             );
         }
         Ok(serde_json::from_slice(bytes)?)
+    }
+}
+
+/// Refuses to write what `serde_json` would refuse to read, which a store would keep for good.
+struct Depth(u8);
+
+impl Depth {
+    const MOST: u8 = 127;
+
+    fn open(&mut self, out: &mut (impl io::Write + ?Sized), bracket: u8) -> io::Result<()> {
+        if self.0 == Self::MOST {
+            return Err(io::Error::other(format!("it is nested more than {} deep", Self::MOST)));
+        }
+        self.0 += 1;
+        out.write_all(&[bracket])
+    }
+
+    fn close(&mut self, out: &mut (impl io::Write + ?Sized), bracket: u8) -> io::Result<()> {
+        self.0 -= 1;
+        out.write_all(&[bracket])
+    }
+}
+
+impl Formatter for Depth {
+    fn begin_array<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b'[')
+    }
+
+    fn end_array<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b']')
+    }
+
+    fn begin_object<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b'{')
+    }
+
+    fn end_object<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b'}')
     }
 }
 

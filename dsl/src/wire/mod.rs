@@ -1,6 +1,8 @@
 //! The DSL's own keys and values in internal topics. Their bytes are Kafka Streams'.
 
 mod changed;
+#[cfg(feature = "harness")]
+pub(crate) mod fuzz;
 mod held;
 mod list;
 mod subscription;

@@ -139,6 +139,7 @@ async fn topics_are_created_once_and_described(it: Fixture) {
         it.cluster.topic_configs(vec![data.clone()]).await.unwrap()[&data]["retention.ms"],
         "-1"
     );
+    assert_eq!(it.cluster.topic_configs(vec![missing.clone()]).await.unwrap(), [].into());
     let names = it.cluster.topic_names().await.unwrap();
     assert!(names.contains(&data) && !names.contains(&missing));
 }
@@ -266,6 +267,14 @@ async fn an_offset_out_of_range_is_an_error(it: Fixture) {
     }
 }
 
+async fn an_end_that_is_too_early_is_asked_for_again(it: Fixture) {
+    let mut producer = it.producer(None).await;
+    let mut asking = std::pin::pin!(it.cluster.extent_reaching(&it.data, 1));
+    assert!(futures::poll!(&mut asking).is_pending());
+    it.write(&mut producer, [value("late")]).await.unwrap();
+    assert_eq!(asking.await.unwrap(), 0..1);
+}
+
 async fn a_feed_that_is_not_read_holds_back_no_other(it: Fixture) {
     let (mut producer, large) = (it.producer(None).await, "x".repeat(1000));
     it.write(&mut producer, (0..20_000).map(|_| value(&large))).await.unwrap();
@@ -371,6 +380,7 @@ contract!(
     only_the_member_that_claimed_can_commit,
     a_group_has_one_leader_and_unique_member_ids,
     an_offset_out_of_range_is_an_error,
+    an_end_that_is_too_early_is_asked_for_again,
     a_feed_that_is_not_read_holds_back_no_other,
     a_partition_that_is_read_again_starts_exactly_where_it_is_asked_to;
     LEAST:

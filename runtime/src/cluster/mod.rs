@@ -8,6 +8,7 @@ pub(crate) mod memory;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -19,6 +20,10 @@ use crate::config::Config;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 pub(crate) type TopicConfig = BTreeMap<String, String>;
+
+/// One broker may learn of a change a moment after another.
+pub(crate) const SECOND_LOOK: Duration = Duration::from_millis(500);
+const DOUBTS: usize = 6;
 
 /// Whether starting over from the last commit can get past this error.
 pub(crate) fn is_transient(error: &Error) -> bool {
@@ -97,6 +102,7 @@ pub(crate) trait Cluster: Send + Sync {
     /// Leaves out the topics that do not exist.
     async fn describe(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicInfo>>;
 
+    /// Leaves out the topics whose settings the broker does not give.
     async fn topic_configs(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicConfig>>;
 
     /// A topic that exists already is no error.
@@ -107,6 +113,18 @@ pub(crate) trait Cluster: Send + Sync {
 
     /// From a partition's first offset to its true end, open transactions included.
     async fn extent(&self, partition: &TopicPartition) -> Result<Range<i64>>;
+
+    /// The same for a partition that has had `offset`. An end before that makes work be done again,
+    /// and so is believed only if it lasts: it may be a deposed leader's.
+    async fn extent_reaching(&self, partition: &TopicPartition, offset: i64) -> Result<Range<i64>> {
+        for _ in 0..DOUBTS {
+            match self.extent(partition).await? {
+                extent if extent.end >= offset => return Ok(extent),
+                _ => tokio::time::sleep(SECOND_LOOK).await,
+            }
+        }
+        self.extent(partition).await
+    }
 
     /// The group's offsets, in the order asked for. Waits for a transaction that holds any of them.
     async fn committed(

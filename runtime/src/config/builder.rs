@@ -13,6 +13,7 @@ use super::tokens::{Fetch, OAuthToken};
 use super::values::{INT, Mistakes, Properties};
 use super::{Client, Config, Guarantee, MemoryBudget, classes, clients, file};
 use crate::cluster::memory::MemoryCluster;
+use crate::machine::Real;
 use crate::placement::Rules;
 use crate::progress::{RestoreListener, RestoreProgress};
 use crate::state::{State, StateListener};
@@ -354,6 +355,7 @@ impl ConfigBuilder {
             close_timeout: read.millis(all, "close.timeout.ms", 1, 30_000),
             clients: Client::ALL.map(|it| clients::translate(it, &selected[it as usize], read)),
             memory: self.memory,
+            machine: Arc::new(Real),
             fetch_token: self.fetch_token,
             tokens: None,
         }

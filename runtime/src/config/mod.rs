@@ -5,6 +5,8 @@ mod builder;
 mod classes;
 mod clients;
 mod file;
+#[cfg(feature = "harness")]
+pub(crate) mod fuzz;
 mod keys;
 mod security;
 mod table;
@@ -27,6 +29,7 @@ pub(crate) use self::clients::Client;
 pub use self::tokens::OAuthToken;
 pub(crate) use self::tokens::Tokens;
 use crate::cluster::memory::MemoryCluster;
+use crate::machine::Machine;
 use crate::placement::Rules;
 use crate::progress::RestoreListener;
 use crate::state::StateListener;
@@ -48,6 +51,7 @@ pub enum Guarantee {
 pub struct Config {
     pub(crate) task: TaskSettings,
     pub(crate) memory: Option<MemoryCluster>,
+    pub(crate) machine: Arc<dyn Machine>,
     pub(crate) guarantee: Guarantee,
     pub(crate) read_committed: bool,
     pub(crate) offset_reset: OffsetReset,

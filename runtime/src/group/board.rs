@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::StreamExt;
-use millbeck_core::{Batch, Error, ErrorKind, RawRecord, Timestamp, TopicPartition};
+use millbeck_core::{Batch, Error, ErrorKind, RawRecord, TopicPartition};
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -117,7 +117,7 @@ impl Board {
             let value = body.map(|body| records::encode(body, self.topic_id));
             let (key, value) = (Some(key.as_bytes()), value.as_deref());
             batch.push(
-                RawRecord { key, value, timestamp: Timestamp::now(), ..Default::default() },
+                RawRecord { key, value, timestamp: self.instance.now(), ..Default::default() },
                 0,
             );
         }

@@ -2,6 +2,8 @@
 //! through the control topic. The other parts of the runtime see only the [`Duties`] that result.
 
 mod board;
+#[cfg(feature = "harness")]
+pub(crate) mod fuzz;
 mod leader;
 mod lock;
 mod outline;

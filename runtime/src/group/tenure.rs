@@ -47,7 +47,7 @@ impl<'a> Tenure<'a> {
     pub fn new(instance: &'a Arc<Instance>, member: &'a dyn Member, member_id: String) -> Self {
         let (config, peers) = (&instance.config, Peers::new(instance));
         let transactional_id = (config.guarantee == Guarantee::ExactlyOnce)
-            .then(|| format!("{}-{}", config.application_id(), uuid::Uuid::new_v4()));
+            .then(|| format!("{}-{}", config.application_id(), config.machine.fresh_uuid()));
         let own = Report {
             joined: i64::MAX,
             instance_id: config.group_instance_id.clone(),

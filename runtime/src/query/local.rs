@@ -1,6 +1,6 @@
 //! Answers a request from the stores of this instance, or says why it cannot.
 
-use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
+use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
 use millbeck_stores::{ByteStore, Log, Now};
 
 use super::plan::Place;
@@ -63,7 +63,7 @@ fn global(instance: &Instance, place: Place, request: &Request) -> Result<Reply>
     let position = Position::of(marks(store));
     check(request, &position, |at| store.spec().log == Log::Global(at.topic.clone()))?;
     Ok(Reply {
-        rows: request.read_from(store, Now { stream: None, wall: Timestamp::now() })?,
+        rows: request.read_from(store, Now { stream: None, wall: instance.now() })?,
         position,
     })
 }

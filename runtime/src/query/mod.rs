@@ -3,6 +3,8 @@
 //! A typed [`Query`] turns into one request for each part of the store. A request is only bytes, so
 //! it is the same whether it is answered here or sent to another instance.
 
+#[cfg(feature = "harness")]
+pub(crate) mod fuzz;
 mod kinds;
 mod local;
 mod plan;

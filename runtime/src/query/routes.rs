@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use axum::body::{Body, to_bytes};
+use axum::extract::DefaultBodyLimit;
 use axum::http::{self, HeaderMap, StatusCode, Uri, header};
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -26,6 +27,8 @@ use crate::state::State;
 const PATH: &str = "/millbeck/v1/query";
 /// An instance that is silent for this long is asked again, or passed over for a standby.
 const HOP_TIMEOUT: Duration = Duration::from_secs(2);
+/// Room for the largest key, in base64.
+const MAX_REQUEST_BYTES: usize = 2 << 20;
 /// Base64 and JSON's punctuation, and room for a position.
 const MAX_REPLY_BYTES: usize = MAX_BYTES / 3 * 4 + MAX_ROWS * 16 + (1 << 20);
 
@@ -109,7 +112,7 @@ impl Routes {
                 (status, error.to_string())
             })
         };
-        Router::new().route(PATH, post(serve))
+        Router::new().route(PATH, post(serve).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES)))
     }
 
     /// `GET /health/live`, which fails once the application has stopped, and `GET /health/ready`,

@@ -35,6 +35,14 @@ pub(super) fn from_code(doing: &str, code: Code, detail: &str) -> Error {
         Code::FencedInstanceId => {
             (ErrorKind::Config, "Give each instance its own group.instance.id")
         }
+        Code::InvalidGroupId | Code::GroupMaxSizeReached => (
+            ErrorKind::Config,
+            "Check application.id, and the number of instances against the broker's group.max.size",
+        ),
+        Code::OffsetMetadataTooLarge | Code::InvalidCommitOffsetSize => (
+            ErrorKind::Config,
+            "Raise the broker's offset.metadata.max.bytes, or max.message.bytes of __consumer_offsets",
+        ),
         Code::InvalidReplicationFactor => {
             (ErrorKind::Config, "Keep replication.factor within the number of brokers")
         }
@@ -171,3 +179,18 @@ impl ClientContext for Listener {
 }
 
 impl ConsumerContext for Listener {}
+
+#[test]
+fn what_another_try_cannot_mend_is_fatal_and_a_failover_is_not() {
+    let passes = |code| crate::cluster::is_transient(&from_code("commit", code, ""));
+    let refusals = [
+        Code::InvalidGroupId,
+        Code::GroupMaxSizeReached,
+        Code::OffsetMetadataTooLarge,
+        Code::InvalidCommitOffsetSize,
+    ];
+    assert_eq!(refusals.map(passes), [false; 4]);
+    let failovers =
+        [Code::NotLeaderForPartition, Code::NotCoordinator, Code::NotEnoughReplicas, Code::Fenced];
+    assert_eq!(failovers.map(passes), [true; 4]);
+}

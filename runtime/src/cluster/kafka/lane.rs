@@ -118,12 +118,16 @@ fn copy(
                 *next_offset = message.offset().max(*next_offset);
                 true
             }
-            Some(Code::AutoOffsetReset) => {
-                return Err(Error::new(ErrorKind::Unavailable, "an offset is out of range"));
-            }
             Some(code) => {
                 let detail = String::from_utf8_lossy(message.payload().unwrap_or_default());
-                return Err(from_code("read a partition", code, &detail));
+                let passing =
+                    |what| Error::new(ErrorKind::Unavailable, format!("{what}: {detail}"));
+                return Err(match code {
+                    Code::AutoOffsetReset => passing("an offset is out of range"),
+                    // It has doubled its fetches too often, over aborted records. A new client starts small.
+                    Code::MessageSizeTooLarge => passing("cannot read a partition"),
+                    code => from_code("read a partition", code, &detail),
+                });
             }
         };
         // The size of headers is known only once they have been read.

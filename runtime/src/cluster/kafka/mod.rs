@@ -16,7 +16,7 @@ mod unsent;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::executor::block_on;
@@ -63,6 +63,26 @@ fn partition_list<'a>(
         list.add_partition(&at.topic, at.partition.cast_signed()).set_offset(offset)?;
     }
     Ok(list)
+}
+
+/// Not `fetch_watermarks`, which can lose the error of one of its two requests and call the log empty.
+fn extent(
+    client: &KafkaConsumer,
+    at: &TopicPartition,
+    timeout: Duration,
+) -> KafkaResult<Range<i64>> {
+    let began = Instant::now();
+    // A leader that has been deposed, and has yet to hear of that, would give an old end.
+    client.fetch_metadata(Some(&at.topic), timeout)?;
+    let ask = |edge| {
+        let left = timeout.saturating_sub(began.elapsed());
+        let found = client.offsets_for_times(partition_list([(at, edge)])?, left)?;
+        match found.elements().first().map(|it| it.error().map(|()| it.offset())).transpose()? {
+            Some(Offset::Offset(offset)) => Ok(offset),
+            _ => Err(KafkaError::MetadataFetch(Code::OffsetNotAvailable)),
+        }
+    };
+    Ok(ask(Offset::Beginning)?..ask(Offset::End)?)
 }
 
 /// Gives up on a call that outlasts its own `timeout`. librdkafka can lose a request, and then waits
@@ -179,6 +199,8 @@ impl Cluster for Connection {
                     configs.insert(topic, entries.collect());
                 }
             }
+            // rdkafka drops a topic's own error, and gives no settings for it instead.
+            configs.retain(|_, config: &mut TopicConfig| !config.is_empty());
             Ok(configs)
         };
         self.administer(describe).await
@@ -220,15 +242,11 @@ impl Cluster for Connection {
 
     async fn extent(&self, partition: &TopicPartition) -> Result<Range<i64>> {
         let (at, timeout) = (partition.clone(), self.config.request_timeout());
-        let extent = move |client: &KafkaConsumer| match client.fetch_watermarks(
-            &at.topic,
-            at.partition.cast_signed(),
-            timeout,
-        ) {
-            Ok((start, end)) => Ok(start..end),
-            Err(error) => Err(from_kafka("find the end of a partition", &error).on_partition(&at)),
-        };
-        self.metadata.ask(extent).await
+        let failed =
+            |error, at| from_kafka("find the end of a partition", &error).on_partition(&at);
+        self.metadata
+            .ask(move |client| extent(client, &at, timeout).map_err(|it| failed(it, at)))
+            .await
     }
 
     async fn committed(
@@ -251,11 +269,13 @@ impl Cluster for Connection {
             };
             partitions.iter().map(lookup).collect::<KafkaResult<_>>()
         };
-        let failed = |error: KafkaError| match from_kafka("fetch the committed offsets", &error) {
+        let failed = |error: KafkaError| {
+            match from_kafka("fetch the committed offsets", &error) {
             error if is_transient(&error) => error.advise(
-                "A stopped instance's open transaction holds them until its transaction.timeout.ms",
+                "Their coordinator is down, or a stopped instance's transaction holds them until its transaction.timeout.ms",
             ),
             error => error,
+        }
         };
         self.offsets.ask(move |client| fetch(client).map_err(failed)).await
     }

@@ -173,6 +173,8 @@ impl Sender {
             Code::FencedInstanceId => evicted(member_id),
             code => from_code(DOING, code, &detail),
         })?;
+        // That wait for the group's coordinator has no timeout, and can end long after the round.
+        self.check(Instant::now())?;
         self.producer
             .commit_transaction(self.timeout)
             .map_err(|error| self.explain(DOING, &error))?;

@@ -1,6 +1,6 @@
 //! The in-memory cluster's state: topics, groups and transactions.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use millbeck_core::{Error, ErrorKind, TopicPartition};
 use tokio::sync::watch;
@@ -69,16 +69,28 @@ impl StoredGroup {
 pub(super) struct Transactional {
     /// Only the producer that was given this may go on.
     pub epoch: u64,
-    pub open: Option<(u64, HashSet<TopicPartition>)>,
+    pub open: Option<Transaction>,
+}
+
+#[derive(Default)]
+pub(super) struct Transaction {
+    pub number: u64,
+    pub partitions: BTreeSet<TopicPartition>,
+    /// The offsets that commit with it, and their group.
+    pub offsets: Vec<(TopicPartition, CommittedOffset)>,
+    pub group: String,
 }
 
 #[derive(Default)]
 pub(super) struct Broker {
     pub topics: BTreeMap<String, StoredTopic>,
-    pub groups: HashMap<String, StoredGroup>,
+    pub groups: BTreeMap<String, StoredGroup>,
     pub transactionals: HashMap<String, Transactional>,
     /// Each waits for the next request that it applies to.
     pub faults: VecDeque<Fault>,
+    /// What makes its topics' ids unlike another cluster's, so that state left on disk by one is
+    /// never taken for this one's.
+    pub id: Option<u64>,
     issued: u64,
 }
 
@@ -89,9 +101,10 @@ impl Broker {
     }
 
     pub fn create_topic(&mut self, spec: TopicSpec) {
+        let cluster = *self.id.get_or_insert_with(|| uuid::Uuid::new_v4().as_u64_pair().0);
+        let id = u128::from(cluster) << 64 | u128::from(self.fresh_number());
         self.topics.entry(spec.name).or_insert_with(|| StoredTopic {
-            // Random, so that state left on disk by another cluster is never taken for this one's.
-            id: uuid::Uuid::new_v4().as_u128(),
+            id,
             config: spec.config,
             logs: (0..spec.partitions).map(|_| Log::default()).collect(),
         });
@@ -125,19 +138,27 @@ impl Broker {
         self.groups.values().for_each(StoredGroup::elect);
     }
 
-    /// Takes the oldest waiting fault among `kinds`.
-    pub fn take_fault(&mut self, kinds: &[Fault]) -> Option<Fault> {
-        let place = self.faults.iter().position(|fault| kinds.contains(fault))?;
-        self.faults.remove(place)
+    /// Fails, once, if such a fault is waiting.
+    pub fn take_fault(&mut self, fault: Fault) -> Result<()> {
+        let Some(place) = self.faults.iter().position(|it| *it == fault) else { return Ok(()) };
+        self.faults.remove(place);
+        Err(Error::new(ErrorKind::Unavailable, format!("the injected fault {fault:?}")))
+    }
+
+    pub fn open_transactions(&self) -> impl Iterator<Item = &Transaction> {
+        self.transactionals.values().filter_map(|it| it.open.as_ref())
     }
 
     pub fn end_transaction(&mut self, id: &str, commit: bool) {
         let open =
             self.transactionals.get_mut(id).and_then(|transactional| transactional.open.take());
-        let Some((transaction, partitions)) = open else { return };
+        let Some(Transaction { number, partitions, offsets, group }) = open else { return };
+        if commit {
+            self.group(&group).offsets.extend(offsets);
+        }
         for partition in partitions {
             if let Ok(log) = self.log(&partition) {
-                log.end_transaction(transaction, commit);
+                log.end_transaction(number, commit);
             }
         }
     }

@@ -78,15 +78,25 @@ impl Cluster for Connection {
         self.cluster.inspect(|broker| broker.log(partition).map(|log| log.extent()))
     }
 
-    // A transaction's offsets arrive with its commit here, so there is never one to wait for.
     async fn committed(
         &self,
         partitions: Vec<TopicPartition>,
     ) -> Result<Vec<Option<CommittedOffset>>> {
-        self.cluster.inspect(|broker| {
-            let offsets = &broker.group(self.config.application_id()).offsets;
-            Ok(partitions.iter().map(|at| offsets.get(at).cloned()).collect())
-        })
+        let (group, mut changes) =
+            (self.config.application_id(), self.cluster.0.changes.subscribe());
+        loop {
+            let settled = self.cluster.inspect(|broker| {
+                let own = broker.open_transactions().filter(|it| it.group == group);
+                let held = own.flat_map(|it| &it.offsets).any(|(at, _)| partitions.contains(at));
+                let offsets = &broker.group(group).offsets;
+                (!held).then(|| partitions.iter().map(|at| offsets.get(at).cloned()).collect())
+            });
+            if let Some(offsets) = settled {
+                return Ok(offsets);
+            }
+            // The transaction's timeout ends this wait.
+            let _ = changes.changed().await;
+        }
     }
 
     async fn offsets_of(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>> {

@@ -65,6 +65,16 @@ impl Log {
         self.start += count;
     }
 
+    /// All that a read-committed consumer gets.
+    pub fn committed(&self) -> Vec<Batch<i64>> {
+        let (mut offset, mut batches) = (self.start, Vec::new());
+        while let Some(fetched) = self.fetch(offset, true).filter(|it| it.next_offset > offset) {
+            offset = fetched.next_offset;
+            batches.push(fetched.records);
+        }
+        batches
+    }
+
     /// `None` if the offset is out of range.
     pub fn fetch(&self, offset: i64, committed_only: bool) -> Option<Fetched> {
         let extent = self.extent();

@@ -3,6 +3,8 @@
 mod broker;
 mod connection;
 mod log;
+#[cfg(feature = "harness")]
+mod oracle;
 mod producer;
 
 use std::fmt;
@@ -14,6 +16,8 @@ use tokio::sync::watch;
 
 use self::broker::Broker;
 pub(crate) use self::connection::Connection;
+#[cfg(feature = "harness")]
+pub(crate) use self::producer::MemoryProducer;
 use super::TopicSpec;
 
 /// A fault to [inject](MemoryCluster::inject).
@@ -108,13 +112,7 @@ impl MemoryCluster {
             let mut batches = Vec::new();
             for partition in 0..partition_count(broker, topic.name())? {
                 let log = broker.log(&TopicPartition::new(topic.name(), partition))?;
-                let mut offset = log.extent().start;
-                while let Some(fetched) =
-                    log.fetch(offset, true).filter(|fetched| fetched.next_offset > offset)
-                {
-                    offset = fetched.next_offset;
-                    batches.push(fetched.records);
-                }
+                batches.extend(log.committed());
             }
             Ok::<_, Error>(batches)
         })?;

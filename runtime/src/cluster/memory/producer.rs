@@ -1,17 +1,17 @@
 //! The in-memory cluster's producer, with transactions and fencing.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use millbeck_core::{Batch, Error, ErrorKind, Timestamp, TopicPartition};
 use tokio::sync::watch;
 
-use super::broker::Broker;
+use super::broker::{Broker, Transaction};
 use super::{Connection, Fault};
 use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, Seat, evicted};
 
-pub(super) struct MemoryProducer {
+pub(crate) struct MemoryProducer {
     connection: Connection,
     seat: watch::Receiver<Seat>,
     /// The transactional id, and the epoch that this producer was given.
@@ -20,10 +20,6 @@ pub(super) struct MemoryProducer {
     ends: HashMap<TopicPartition, i64>,
     /// As with a real producer, a failed delivery shows only later.
     failure: Option<Error>,
-}
-
-fn injected(fault: Fault) -> Error {
-    Error::new(ErrorKind::Unavailable, format!("the injected fault {fault:?}"))
 }
 
 impl MemoryProducer {
@@ -53,17 +49,49 @@ impl MemoryProducer {
         }
     }
 
-    /// Adds a partition to the transaction, which begins if it has not.
-    fn enlist(&self, broker: &mut Broker, at: &TopicPartition) -> Result<Option<u64>> {
+    /// Its transaction, which begins if it has not.
+    fn transaction<'a>(&self, broker: &'a mut Broker) -> Result<Option<&'a mut Transaction>> {
         let Some(id) = self.transactional_id(broker)? else { return Ok(None) };
         let number = broker.fresh_number();
-        let (transaction, partitions) =
-            broker.transactionals.entry(id.to_owned()).or_default().open.get_or_insert_with(|| {
-                self.expire_later(id.to_owned(), number);
-                (number, HashSet::new())
-            });
-        partitions.insert(at.clone());
-        Ok(Some(*transaction))
+        let begin = || {
+            self.expire_later(id.to_owned(), number);
+            let group = self.connection.config.application_id().to_owned();
+            Transaction { number, group, ..Transaction::default() }
+        };
+        Ok(Some(
+            broker.transactionals.entry(id.to_owned()).or_default().open.get_or_insert_with(begin),
+        ))
+    }
+
+    /// The first of a commit's two requests, and the only one that the group fences.
+    pub fn send_offsets(
+        &self,
+        offsets: Vec<(TopicPartition, CommittedOffset)>,
+        member_id: &str,
+    ) -> Result<()> {
+        self.connection.cluster.change(|broker| {
+            if self.seat.borrow().member_id.as_deref() != Some(member_id) {
+                return Err(evicted(member_id));
+            }
+            broker.take_fault(Fault::RefuseCommit)?;
+            match self.transaction(broker)? {
+                Some(transaction) => transaction.offsets.extend(offsets),
+                None => {
+                    broker.group(self.connection.config.application_id()).offsets.extend(offsets)
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Tells whether there was a transaction to end.
+    pub fn end_transaction(&self, commit: bool) -> Result<bool> {
+        self.connection.cluster.change(|broker| {
+            let Some(id) = self.transactional_id(broker)? else { return Ok(false) };
+            let open = broker.transactionals[id].open.is_some();
+            broker.end_transaction(id, commit);
+            Ok(open)
+        })
     }
 
     fn expire_later(&self, id: String, transaction: u64) {
@@ -75,7 +103,7 @@ impl MemoryProducer {
                 if broker.transactionals[&id]
                     .open
                     .as_ref()
-                    .is_some_and(|(open, _)| *open == transaction)
+                    .is_some_and(|open| open.number == transaction)
                 {
                     broker.fence(&id);
                 }
@@ -90,16 +118,17 @@ impl MemoryProducer {
         records: &Batch<u32>,
         track: bool,
     ) -> Result<()> {
-        if let Some(fault) = broker.take_fault(&[Fault::FailDelivery]) {
-            return Err(injected(fault));
-        }
+        broker.take_fault(Fault::FailDelivery)?;
         for (index, (mut record, &partition)) in records.iter().enumerate() {
             let at = TopicPartition::new(topic.clone(), partition);
             // As librdkafka does.
             if record.timestamp == Timestamp::EPOCH {
                 record.timestamp = Timestamp::now();
             }
-            let transaction = self.enlist(broker, &at)?;
+            let transaction = self.transaction(broker)?.map(|transaction| {
+                transaction.partitions.insert(at.clone());
+                transaction.number
+            });
             let end = broker.log(&at)?.append(record, transaction);
             if track && self.tracks && index + 1 == records.len() {
                 self.ends.insert(at, end);
@@ -128,25 +157,12 @@ impl Producer for MemoryProducer {
         offsets: Vec<(TopicPartition, CommittedOffset)>,
         member_id: &str,
     ) -> Result<()> {
-        self.connection.cluster.change(|broker| {
-            if self.seat.borrow().member_id.as_deref() != Some(member_id) {
-                return Err(evicted(member_id));
-            }
-            let transactional_id = self.transactional_id(broker)?;
-            let fault = broker.take_fault(&[Fault::RefuseCommit, Fault::LoseCommitReply]);
-            if fault != Some(Fault::RefuseCommit) {
-                broker.group(self.connection.config.application_id()).offsets.extend(offsets);
-                transactional_id.inspect(|id| broker.end_transaction(id, true));
-            }
-            fault.map_or(Ok(()), |fault| Err(injected(fault)))
-        })
+        self.send_offsets(offsets, member_id)?;
+        self.end_transaction(true)?;
+        self.connection.cluster.inspect(|broker| broker.take_fault(Fault::LoseCommitReply))
     }
 
     async fn abort(&mut self) {
-        self.connection.cluster.change(|broker| {
-            if let Ok(Some(id)) = self.transactional_id(broker) {
-                broker.end_transaction(id, false);
-            }
-        });
+        let _ = self.end_transaction(false);
     }
 }

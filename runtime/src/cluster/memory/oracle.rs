@@ -1,0 +1,34 @@
+//! What a simulation may know of the in-memory cluster, and no instance can.
+
+use millbeck_core::{Batch, TopicPartition};
+
+use super::MemoryCluster;
+
+impl MemoryCluster {
+    pub(crate) fn with_id(id: u64) -> Self {
+        let cluster = Self::new();
+        cluster.inspect(|broker| broker.id = Some(id));
+        cluster
+    }
+
+    /// Whether the group has committed these topics to their ends, and no transaction is open.
+    pub(crate) fn is_drained(&self, group: &str, topics: &[&str]) -> bool {
+        self.inspect(|broker| {
+            let offsets = broker.group(group).offsets.clone();
+            let drained = |name: &&str| {
+                broker.topics.get(*name).is_some_and(|topic| {
+                    (0..).zip(&topic.logs).all(|(partition, log)| {
+                        let committed = offsets.get(&TopicPartition::new(*name, partition));
+                        committed.is_some_and(|it| it.offset == log.extent().end)
+                    })
+                })
+            };
+            topics.iter().all(drained) && broker.open_transactions().next().is_none()
+        })
+    }
+
+    /// All that a read-committed consumer gets of a partition.
+    pub(crate) fn committed_batches(&self, at: &TopicPartition) -> Vec<Batch<i64>> {
+        self.inspect(|broker| broker.log(at).map(|log| log.committed()).unwrap_or_default())
+    }
+}

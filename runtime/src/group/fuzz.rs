@@ -1,0 +1,25 @@
+use std::fmt::Debug;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::outline::Outline;
+use super::records::{Plan, Report, decode, encode};
+
+const TOPIC_ID: u128 = 7;
+
+fn read<T: Serialize + DeserializeOwned + PartialEq + Debug>(bytes: &[u8]) -> Option<T> {
+    let record: T = decode(bytes, TOPIC_ID).ok()??;
+    let again = decode::<T>(&encode(&record, TOPIC_ID), TOPIC_ID);
+    assert_eq!(again.ok().flatten().as_ref(), Some(&record));
+    Some(record)
+}
+
+/// A report or a plan that can be read is written so that it reads the same.
+pub fn fuzz_control_records(bytes: &[u8]) {
+    read::<Plan>(bytes);
+    if let Some(Report { topology, .. }) = read(bytes) {
+        let none = Outline::default();
+        assert_eq!(topology.misfit(&none).is_some(), none.misfit(&topology).is_some());
+    }
+}

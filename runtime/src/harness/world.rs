@@ -1,0 +1,127 @@
+//! The cluster, the clock and the dice that all processes of a simulation share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use millbeck_core::TopicPartition;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use tokio::runtime::{Builder, Handle, Runtime};
+
+use super::lock;
+use crate::MemoryCluster;
+
+/// The step in which simulated time passes.
+pub const TICK: Duration = Duration::from_millis(10);
+
+/// A simulated cluster.
+pub struct World {
+    pub(super) shared: Arc<Shared>,
+    runtime: Runtime,
+}
+
+pub(super) struct Shared {
+    pub cluster: MemoryCluster,
+    /// Requests run here, and so outlive their senders.
+    pub broker: Handle,
+    pub elapsed: Mutex<Duration>,
+    dice: Mutex<SmallRng>,
+    /// The processes that have begun to read an input since another last committed it.
+    readers: Mutex<BTreeMap<TopicPartition, BTreeSet<u64>>>,
+    violations: Mutex<Vec<String>>,
+}
+
+pub(super) fn paused_runtime(seed: u64) -> std::io::Result<Runtime> {
+    let mut builder = Builder::new_current_thread();
+    // `.cargo/config.toml` sets this. Without it a simulation runs, but cannot be replayed.
+    #[cfg(tokio_unstable)]
+    builder.rng_seed(tokio::runtime::RngSeed::from_bytes(&seed.to_be_bytes()));
+    let _ = seed;
+    builder.enable_time().start_paused(true).build()
+}
+
+pub(super) fn run_for_a_tick(runtime: &Runtime) {
+    runtime.block_on(async { tokio::time::sleep(TICK).await });
+}
+
+impl World {
+    /// With no topics.
+    pub fn new(seed: u64) -> std::io::Result<Self> {
+        let runtime = paused_runtime(seed)?;
+        let (elapsed, readers, violations) = Default::default();
+        let shared = Shared {
+            cluster: MemoryCluster::with_id(seed),
+            broker: runtime.handle().clone(),
+            dice: Mutex::new(SmallRng::seed_from_u64(!seed)),
+            elapsed,
+            readers,
+            violations,
+        };
+        Ok(Self { shared: Arc::new(shared), runtime })
+    }
+
+    /// The way to it with no delay and no loss.
+    pub fn cluster(&self) -> &MemoryCluster {
+        &self.shared.cluster
+    }
+
+    /// Moves the clock on, and lets the cluster work.
+    pub fn tick(&mut self) {
+        *lock(&self.shared.elapsed) += TICK;
+        run_for_a_tick(&self.runtime);
+    }
+
+    /// The simulated time so far.
+    pub fn elapsed(&self) -> Duration {
+        *lock(&self.shared.elapsed)
+    }
+
+    /// Whether the application has committed these topics to their ends, and no transaction is open.
+    pub fn is_drained(&self, application_id: &str, topics: &[&str]) -> bool {
+        self.shared.cluster.is_drained(application_id, topics)
+    }
+
+    /// The tasks that had two committing owners, and the stores that were not as their logs.
+    pub fn violations(&self) -> Vec<String> {
+        lock(&self.shared.violations).clone()
+    }
+
+    /// Every request and every slice of work throws the dice, so only a run that went the same way
+    /// gives the same number.
+    pub fn fingerprint(self) -> u64 {
+        self.shared.roll(0..u64::MAX)
+    }
+}
+
+impl Shared {
+    pub fn roll(&self, range: Range<u64>) -> u64 {
+        lock(&self.dice).random_range(range)
+    }
+
+    pub fn chance(&self, probability: f64) -> bool {
+        lock(&self.dice).random_bool(probability)
+    }
+
+    pub fn up_to(&self, longest: Duration) -> Duration {
+        Duration::from_millis(self.roll(0..longest.as_millis() as u64 + 1))
+    }
+
+    pub fn note_violation(&self, what: String) {
+        lock(&self.violations).push(format!("at {:?}, {what}", lock(&self.elapsed)));
+    }
+
+    pub fn note_reader(&self, process: u64, input: &TopicPartition) {
+        lock(&self.readers).entry(input.clone()).or_default().insert(process);
+    }
+
+    pub fn note_commit(&self, process: u64, inputs: &[TopicPartition]) {
+        for input in inputs {
+            let readers = lock(&self.readers).insert(input.clone(), [process].into());
+            if readers.is_none_or(|readers| !readers.contains(&process)) {
+                self.note_violation(format!("{input:?} had two committing owners"));
+            }
+        }
+    }
+}

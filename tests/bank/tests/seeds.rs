@@ -1,0 +1,23 @@
+//! The first seeds of the simulation.
+
+use std::process::Command;
+
+fn simulate(count: u32, arguments: &str) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_simulate"));
+    let output =
+        command.arg(format!("--count={count}")).args(arguments.split(' ')).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{report}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(report.starts_with(&format!("{count} of {count} seeds pass")), "{report}");
+    assert!(!report.contains(" 0 faults") && !report.contains(" 0 rollbacks"), "{report}");
+}
+
+#[test]
+fn the_invariants_hold() {
+    simulate(190, "--seed 10");
+}
+
+#[test]
+fn a_seed_replays_its_run() {
+    simulate(10, "--seed 0 --twice");
+}

@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 
 use crate::{NODES, signal};
 
+const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts");
+
 /// Each broker has a port for each of these.
 #[derive(Clone, Copy)]
 pub enum Port {
@@ -108,14 +110,32 @@ impl Brokers {
             }
             self.keep_log(node)?;
             let log = self.log(node)?;
-            let mut script =
-                Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/broker"));
+            let mut script = Command::new(format!("{SCRIPTS}/broker"));
             script.arg(self.port(node, Port::Direct).to_string()).arg(self.home(node));
             // The optimizing compiler would take both cores after each restart.
             script.env("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1");
             self.scripts[node] = Some(script.stdout(log.try_clone()?).stderr(log).spawn()?);
         }
         Ok(())
+    }
+
+    pub fn are_up(&self) -> bool {
+        (0..NODES).all(|node| {
+            let log = std::fs::read_to_string(self.home(node).join("broker.log"));
+            self.scripts[node].is_some() && log.is_ok_and(|it| it.contains("Kafka Server started"))
+        })
+    }
+
+    /// Prints what Kafka's own tool knows of the transactions, and of those in `postings`.
+    pub fn show_transactions(&self) -> Result<()> {
+        let script = format!(
+            r#"tool() {{ java -cp "$({SCRIPTS}/kafka/classpath)" -Dorg.slf4j.simpleLogger.defaultLogLevel=off \
+                 org.apache.kafka.tools.TransactionsCommand --bootstrap-server {} "$@"; }}
+               tool list
+               for it in 0 1 2; do tool describe-producers --topic postings --partition $it; done"#,
+            self.addresses(Port::Direct)
+        );
+        Ok(Command::new("bash").args(["-c", &script]).status().map(drop)?)
     }
 
     fn log(&self, node: usize) -> std::io::Result<File> {
@@ -125,6 +145,7 @@ impl Brokers {
     fn keep_log(&self, node: usize) -> Result<()> {
         if let Ok(mut latest) = File::open(self.home(node).join("broker.log")) {
             std::io::copy(&mut latest, &mut self.log(node)?)?;
+            std::fs::remove_file(self.home(node).join("broker.log"))?;
         }
         Ok(())
     }

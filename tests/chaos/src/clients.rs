@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures::executor::block_on;
 use millbeck_chaos::{Audit, Entry, Findings, Ledger};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
@@ -12,6 +12,7 @@ use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::DeliveryResult;
+use rdkafka::metadata::Metadata;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
 
@@ -36,8 +37,6 @@ impl ProducerContext for Failures {
 
 pub struct Clients {
     config: ClientConfig,
-    /// Sees the bank's offsets, and the true ends of partitions.
-    watcher: BaseConsumer,
 }
 
 fn partitions(topic: &str) -> Result<TopicPartitionList> {
@@ -61,19 +60,26 @@ fn wait(what: &str, mut is_ready: impl FnMut() -> bool) -> Result<()> {
 }
 
 impl Clients {
-    pub fn new(brokers: &Brokers) -> Result<Self> {
+    pub fn new(brokers: &Brokers) -> Self {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", brokers.addresses(Port::Direct));
         config.set("reconnect.backoff.max.ms", "500").set("group.id", "bank");
         config.set("enable.auto.commit", "false");
-        let watcher = config.clone().set("isolation.level", "read_uncommitted").create()?;
-        Ok(Self { config, watcher })
+        Self { config }
+    }
+
+    /// A new one each time: one that has been through a failover can go on asking the wrong broker.
+    fn consumer(&self, isolation: &str) -> Option<BaseConsumer> {
+        self.config.clone().set("isolation.level", isolation).create().ok()
+    }
+
+    fn metadata(&self) -> Option<Metadata> {
+        self.consumer("read_uncommitted")?.fetch_metadata(None, TIMEOUT).ok()
     }
 
     /// Waits for the brokers, creates the topics and writes the accounts.
     pub fn prepare(&self, ledger: Ledger) -> Result<()> {
-        let metadata = || self.watcher.fetch_metadata(None, TIMEOUT);
-        wait("the brokers", || metadata().is_ok_and(|it| it.brokers().len() == NODES))?;
+        wait("the brokers", || self.metadata().is_some_and(|it| it.brokers().len() == NODES))?;
         let admin: AdminClient<DefaultClientContext> = self.config.create()?;
         let topics = ["accounts", "transfers", "postings", "turnover"]
             .map(|name| NewTopic::new(name, PARTITIONS, TopicReplication::Fixed(NODES as i32)));
@@ -118,8 +124,7 @@ impl Clients {
 
     /// The leader of a topic's first partition, provided that every replica of any topic is in sync.
     pub fn leader_if_healthy(&self, topic: &str) -> Option<usize> {
-        while self.watcher.poll(Duration::ZERO).is_some() {}
-        let metadata = self.watcher.fetch_metadata(None, TIMEOUT / 4).ok()?;
+        let metadata = self.metadata()?;
         let mut all = metadata.topics().iter().flat_map(|it| it.partitions());
         all.all(|partition| partition.isr().len() == NODES).then_some(())?;
         let topic = metadata.topics().iter().find(|it| it.name() == topic)?;
@@ -128,13 +133,13 @@ impl Clients {
 
     /// The offsets that the bank has yet to commit. `None` if it has not committed every partition.
     pub fn lag(&self) -> Option<i64> {
+        let watcher = self.consumer("read_uncommitted")?;
         let lag = |topic: &str| {
-            let committed =
-                self.watcher.committed_offsets(partitions(topic).ok()?, TIMEOUT).ok()?;
+            let committed = watcher.committed_offsets(partitions(topic).ok()?, TIMEOUT).ok()?;
             let offset =
                 |it: Offset| if let Offset::Offset(offset) = it { Some(offset) } else { None };
             let done: Option<i64> = committed.elements().iter().map(|it| offset(it.offset())).sum();
-            Some(ends(&self.watcher, topic)? - done?)
+            Some(ends(&watcher, topic)? - done?)
         };
         // In this order: what committed transfers have caused is within the later ends.
         Some(lag("transfers")?.abs() + lag("bank-legs-repartition")?.abs())
@@ -146,14 +151,18 @@ impl Clients {
         config.set("isolation.level", "read_committed").set("enable.partition.eof", "true");
         config.set("fetch.queue.backoff.ms", "5").set("auto.offset.reset", "error");
         let mut audit = Audit::of(ledger);
-        let topics: [(_, fn(&mut Audit, &[u8], &[u8])); 2] =
-            [("postings", Audit::posting), ("turnover", Audit::turnover)];
-        for (topic, take) in topics {
-            let reader: BaseConsumer = config.create()?;
-            wait("a transaction to end", || {
-                ends(&reader, topic)
-                    .is_some_and(|stable| Some(stable) == ends(&self.watcher, topic))
+        for topic in ["postings", "turnover"] {
+            let take = if topic == "postings" { Audit::posting } else { Audit::turnover };
+            let mut found = [None; 2];
+            let decided = wait("a transaction to end", || {
+                found = ["read_committed", "read_uncommitted"]
+                    .map(|it| ends(&self.consumer(it)?, topic));
+                found[0].is_some() && found[0] == found[1]
+            });
+            decided.with_context(|| {
+                format!("the stable and the true ends of {topic} are {found:?}")
             })?;
+            let reader: BaseConsumer = config.create()?;
             reader.assign(&partitions(topic)?)?;
             let (mut ended, mut heard) = ([false; PARTITIONS as usize], Instant::now());
             while ended.contains(&false) {

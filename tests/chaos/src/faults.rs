@@ -142,11 +142,7 @@ impl Saboteur {
                 Some(Harm::Network(rule))
             }
             // Two brokers down would leave nothing to test: no write has enough replicas then.
-            Fault::KillLeaderOf(_)
-                if self.active.iter().any(|it| matches!(it.1, Harm::Broker(_))) =>
-            {
-                None
-            }
+            Fault::KillLeaderOf(_) if !brokers.are_up() => None,
             Fault::KillLeaderOf(topic) => {
                 let leader = clients.leader_if_healthy(topic);
                 leader.into_iter().try_for_each(|node| brokers.kill(node))?;

@@ -74,7 +74,7 @@ fn main() -> Result<ExitCode> {
 /// Tells whether all was well.
 fn run(options: &Options, directory: &Path, logs: &Path) -> Result<bool> {
     let mut brokers = Brokers::start(directory, logs)?;
-    let (proxy, clients) = (Proxy::start(&brokers)?, Clients::new(&brokers)?);
+    let (proxy, clients) = (Proxy::start(&brokers)?, Clients::new(&brokers));
     let ledger = Ledger {
         seed: options.seed,
         accounts: (options.rate * 2).min(10_000),
@@ -109,7 +109,11 @@ fn run(options: &Options, directory: &Path, logs: &Path) -> Result<bool> {
     eprintln!("{} after {:.0?}", if drained { "Drained" } else { "STUCK" }, began.elapsed());
     let unexpected = instances.stop();
 
-    let found = clients.audit(ledger)?;
+    let found = clients.audit(ledger);
+    if !drained || found.is_err() {
+        brokers.show_transactions()?;
+    }
+    let found = found?;
     let level = !options.soak || usage.report();
     println!("{}", saboteur.summary());
     if options.at_least_once {

@@ -3,6 +3,7 @@ import java.util.Arrays;
 import java.util.Properties;
 import java.util.concurrent.atomic.AtomicBoolean;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.serialization.Serde;
 import org.apache.kafka.common.serialization.Serdes;
 import org.apache.kafka.streams.CloseOptions;
 import org.apache.kafka.streams.KafkaStreams;
@@ -13,6 +14,7 @@ import org.apache.kafka.streams.kstream.KStream;
 import org.apache.kafka.streams.kstream.Materialized;
 import org.apache.kafka.streams.kstream.Produced;
 import org.apache.kafka.streams.kstream.TimeWindows;
+import org.apache.kafka.streams.kstream.WindowedSerdes;
 import org.apache.kafka.streams.processor.StateRestoreListener;
 import org.apache.kafka.streams.processor.api.ContextualFixedKeyProcessor;
 import org.apache.kafka.streams.processor.api.FixedKeyRecord;
@@ -46,20 +48,23 @@ public final class StreamsSide {
         return Arrays.stream(args).filter(it -> it.startsWith(name + "=")).findAny().orElseThrow().substring(name.length() + 1);
     }
 
+    private static <K> Produced<K, Long> counts(Serde<K> key) {
+        return Produced.with(key, Serdes.Long());
+    }
+
     private static StreamsBuilder topology(String[] args) {
         String output = args[3], other = option(args, "--other");
         Duration window = Duration.ofSeconds(60), reach = Duration.ofSeconds(10);
-        var counts = Produced.<byte[], Long>valueSerde(Serdes.Long());
         StreamsBuilder builder = new StreamsBuilder();
         KStream<byte[], byte[]> input = builder.<byte[], byte[]>stream(option(args, "--input")).processValues(Meter::new);
         switch (args[0]) {
             case "map", "latency" -> input.to(output);
             case "window" -> input.groupByKey().windowedBy(TimeWindows.ofSizeAndGrace(window, reach))
-                .count(Materialized.as("counts")).toStream().to(output, Produced.valueSerde(Serdes.Long()));
+                .count(Materialized.as("counts")).toStream().to(output, counts(WindowedSerdes.timeWindowedSerdeFrom(byte[].class, window.toMillis())));
             case "table-join" -> input.join(builder.<byte[], byte[]>table(other), (value, row) -> row).to(output);
             case "stream-join" -> input.join(builder.<byte[], byte[]>stream(other).processValues(Meter::new),
                 (left, right) -> right, JoinWindows.ofTimeDifferenceAndGrace(reach, reach)).to(output);
-            default -> input.groupByKey().count(Materialized.as("counts")).toStream().to(output, counts);
+            default -> input.groupByKey().count(Materialized.as("counts")).toStream().to(output, counts(Serdes.ByteArray()));
         }
         return builder;
     }

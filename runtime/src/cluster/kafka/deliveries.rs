@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::Sender;
 use millbeck_core::{Error, TopicPartition};
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
@@ -25,6 +26,8 @@ pub(super) const TRACKED: usize = 1;
 /// A shorter linger than this is left to librdkafka: flushing that often would spin as well.
 pub(super) const SHORTEST_OWN_LINGER: Duration = Duration::from_millis(20);
 const LONGEST_POLL: Duration = Duration::from_millis(100);
+/// How long the errors and the token requests of a producer with no records can wait.
+const IDLE_POLL: Duration = Duration::from_millis(500);
 const FLUSH_PULSE: Duration = Duration::from_millis(1);
 
 pub(super) type Polled = Arc<BaseProducer<Deliveries>>;
@@ -35,13 +38,19 @@ pub(super) fn polled_producer(
     listener: Listener,
     linger: Duration,
 ) -> Result<Polled> {
-    let producer = settings.create_with_context(Deliveries { listener, outcome: Mutex::default() });
+    let (wake, woken) = crossbeam_channel::bounded(1);
+    let producer =
+        settings.create_with_context(Deliveries { listener, outcome: Mutex::default(), wake });
     let producer: Polled =
         Arc::new(producer.map_err(|error| from_kafka("create a producer", &error))?);
     let polled = producer.clone();
     spawn_thread("deliver", move || {
         let mut pulsed = Instant::now();
         while Arc::strong_count(&polled) > 1 {
+            if polled.in_flight_count() == 0 && woken.recv_timeout(IDLE_POLL).is_err() {
+                polled.poll(Duration::ZERO);
+                continue;
+            }
             polled.poll(linger.clamp(SHORTEST_OWN_LINGER, LONGEST_POLL));
             if pulsed.elapsed() >= linger && polled.in_flight_count() > 0 {
                 pulsed = Instant::now();
@@ -61,6 +70,7 @@ pub(super) fn pulse(producer: &Polled) -> bool {
 pub(super) struct Deliveries {
     listener: Listener,
     outcome: Mutex<Outcome>,
+    wake: Sender<()>,
 }
 
 #[derive(Default)]
@@ -70,6 +80,11 @@ pub(super) struct Outcome {
 }
 
 impl Deliveries {
+    /// Tells the polling thread that there are records.
+    pub fn wake(&self) {
+        let _ = self.wake.try_send(());
+    }
+
     pub fn outcome(&self) -> MutexGuard<'_, Outcome> {
         self.outcome.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -73,6 +73,7 @@ impl Sender {
     /// One step of a wait for room in the queue.
     fn pause(&self, full_since: Instant) -> Result<()> {
         self.check(full_since)?;
+        self.producer.context().wake();
         if full_since.elapsed() >= FULL_QUEUE_PATIENCE {
             pulse(&self.producer);
         }
@@ -128,11 +129,13 @@ impl Sender {
                 record = returned;
             }
         }
+        self.producer.context().wake();
         Ok(())
     }
 
     fn flush(&self) -> Result<HashMap<TopicPartition, i64>> {
         let since = Instant::now();
+        self.producer.context().wake();
         while !pulse(&self.producer) {
             self.check(since)?;
             std::thread::sleep(DELIVERY_PAUSE);

@@ -170,22 +170,34 @@ impl Scenario {
         for javas in items(&self.java["committed"]) {
             let (consumer, mut wanted) =
                 (self.bed.broker().consumer(&self.bed.id), TopicPartitionList::new());
-            wanted.add_partition(
-                &self.ours(text(&javas["topic"])),
-                javas["partition"].as_i64().unwrap() as i32,
-            );
+            let (topic, partition) =
+                (self.ours(text(&javas["topic"])), javas["partition"].as_u64().unwrap() as usize);
+            wanted.add_partition(&topic, partition as i32);
             let found =
                 blocking(move || consumer.committed_offsets(wanted, PATIENCE).unwrap()).await;
             let ours = &found.elements()[0];
-            let ((time, memos), (javas_time, javas_memos)) =
+            let ((time, memos), (mut javas_time, javas_memos)) =
                 (metadata(ours.metadata()), metadata(text(&javas["metadata"])));
+            let mut offset = javas["offset"].as_i64().unwrap();
+            if self.has_keyless(&javas["topic"]) {
+                // Such a record may be in another partition, and takes its offset and time along.
+                let records = self.bed.broker().partitions(&topic).await.swap_remove(partition);
+                let newest = records.iter().map(|it| it.timestamp.as_millis()).max();
+                javas_time[1..].copy_from_slice(&newest.unwrap_or(-1).to_be_bytes());
+                offset = records.len() as i64;
+            }
             assert_eq!(time, javas_time, "{javas}");
             assert!(
                 javas_memos.iter().all(|(name, it)| memos.get(name) == Some(it)),
                 "{memos:?} {javas_memos:?}"
             );
-            assert_eq!(ours.offset(), Offset::Offset(javas["offset"].as_i64().unwrap()), "{javas}");
+            assert_eq!(ours.offset(), Offset::Offset(offset), "{javas}");
         }
+    }
+
+    fn has_keyless(&self, topic: &Value) -> bool {
+        let mut wrote = items(&self.java["steps"]).flat_map(|step| items(&step["wrote"]));
+        wrote.any(|record| record["topic"] == *topic && record["key"].is_null())
     }
 }
 

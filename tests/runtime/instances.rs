@@ -9,6 +9,7 @@ use millbeck::serdes::{I64, Utf8};
 use millbeck::{
     Application, ConfigBuilder, ErrorKind, Every, State, StoreBuilder, TaskId, Topology,
 };
+use rdkafka::consumer::{BaseConsumer, Consumer};
 
 use crate::bed::*;
 use crate::process::{Process, java, repository};
@@ -327,6 +328,33 @@ async fn kafka_streams_in_the_group_is_an_error_unless_it_goes() {
     drop(streams);
     bed.produce_keys(&input, 1, 2).await;
     assert_eq!(finish(patient).await.processed, 2);
+}
+
+#[tokio::test]
+async fn a_static_instance_outlives_an_echo_of_its_request_to_join() {
+    let bed = Bed::kafka();
+    let (input, output) = bed.in_and_out(2).await;
+    let application = bed.start_with(&counter(&input, &output), |it| it.instance_id("a")).await;
+    bed.produce_keys(&input, 20, 2).await;
+    within(application.drain()).await.unwrap();
+
+    let same = [
+        ("group.id", &*bed.id),
+        ("group.instance.id", "a"),
+        ("partition.assignment.strategy", "cooperative-sticky"),
+        ("enable.auto.commit", "false"),
+        ("heartbeat.interval.ms", "100"),
+    ];
+    let echo: BaseConsumer = bed.broker().config(&same).create().unwrap();
+    echo.subscribe(&[&bed.name("millbeck-control")]).unwrap();
+    until(async || {
+        echo.poll(Duration::ZERO);
+        echo.client().fatal_error().is_some()
+    })
+    .await;
+    bed.produce_keys(&input, 20, 2).await;
+    finish(application).await;
+    bed.assert_counted(&output, 20, 4).await;
 }
 
 #[tokio::test]

@@ -62,7 +62,7 @@ impl Producer for DistantProducer {
         offsets: Vec<(TopicPartition, CommittedOffset)>,
         member_id: &str,
     ) -> Result<()> {
-        let inputs = Vec::from_iter(offsets.iter().map(|(at, _)| at.clone()));
+        let inputs = Vec::from_iter(offsets.iter().map(|(at, it)| (at.clone(), it.offset)));
         let (link, transactional) = (self.link.clone(), self.transactional);
         let note = move || link.world.note_commit(link.process, &inputs);
         let (producer, member_id, plainly) =

@@ -30,6 +30,8 @@ pub(super) struct Shared {
     dice: Mutex<SmallRng>,
     /// The processes that have begun to read an input since another last committed it.
     readers: Mutex<BTreeMap<TopicPartition, BTreeSet<u64>>>,
+    /// The highest offset of each input that was ever committed.
+    furthest: Mutex<BTreeMap<TopicPartition, i64>>,
     violations: Mutex<Vec<String>>,
 }
 
@@ -50,13 +52,14 @@ impl World {
     /// With no topics.
     pub fn new(seed: u64) -> std::io::Result<Self> {
         let runtime = paused_runtime(seed)?;
-        let (elapsed, readers, violations) = Default::default();
+        let (elapsed, readers, furthest, violations) = Default::default();
         let shared = Shared {
             cluster: MemoryCluster::with_id(seed),
             broker: runtime.handle().clone(),
             dice: Mutex::new(SmallRng::seed_from_u64(!seed)),
             elapsed,
             readers,
+            furthest,
             violations,
         };
         Ok(Self { shared: Arc::new(shared), runtime })
@@ -79,8 +82,10 @@ impl World {
     }
 
     /// Whether the application has committed these topics to their ends, and no transaction is open.
-    pub fn is_drained(&self, application_id: &str, topics: &[&str]) -> bool {
-        self.shared.cluster.is_drained(application_id, topics)
+    /// Where writes are not `fenced`, a late commit may have set an offset back since.
+    pub fn is_drained(&self, application_id: &str, topics: &[&str], fenced: bool) -> bool {
+        let earlier = if fenced { BTreeMap::new() } else { lock(&self.shared.furthest).clone() };
+        self.shared.cluster.is_drained(application_id, topics, &earlier)
     }
 
     /// The tasks that had two committing owners, and the stores that were not as their logs.
@@ -116,8 +121,11 @@ impl Shared {
         lock(&self.readers).entry(input.clone()).or_default().insert(process);
     }
 
-    pub fn note_commit(&self, process: u64, inputs: &[TopicPartition]) {
-        for input in inputs {
+    pub fn note_commit(&self, process: u64, inputs: &[(TopicPartition, i64)]) {
+        for (input, offset) in inputs {
+            let mut furthest = lock(&self.furthest);
+            let highest = furthest.entry(input.clone()).or_default();
+            *highest = *offset.max(highest);
             let readers = lock(&self.readers).insert(input.clone(), [process].into());
             if readers.is_none_or(|readers| !readers.contains(&process)) {
                 self.note_violation(format!("{input:?} had two committing owners"));

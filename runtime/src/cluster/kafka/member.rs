@@ -23,7 +23,7 @@ const DOING: &str = "join the group";
 pub(super) struct GroupMember {
     config: Arc<Config>,
     /// The thread owns the consumer, because dropping that blocks while it leaves the group.
-    consumer: Weak<KafkaConsumer>,
+    consumer: watch::Receiver<Weak<KafkaConsumer>>,
     seat: watch::Receiver<Seat>,
     /// Whether it is for good.
     leaving: Arc<OnceLock<bool>>,
@@ -31,45 +31,91 @@ pub(super) struct GroupMember {
 
 impl GroupMember {
     pub async fn spawn(config: Arc<Config>, topic: String) -> Result<Self> {
-        let (settings, listener) = (settings::member(&config), Listener::new(&config));
         let is_static = config.group_instance_id.is_some();
         let (publisher, seat) = watch::channel(Seat::default());
+        let (current, consumer) = watch::channel(Weak::new());
         let (created, outcome) = oneshot::channel();
         // Made first, so that a caller who gives up waiting still ends the thread.
-        let mut member = Self { config, consumer: Weak::new(), seat, leaving: Arc::default() };
+        let member = Self { config: config.clone(), consumer, seat, leaving: Arc::default() };
         let leaving = member.leaving.clone();
         let subscribe = move || {
-            let consumer = new_consumer(&settings, listener)?;
+            let consumer = new_consumer(&settings::member(&config), Listener::new(&config))?;
             consumer.subscribe(&[&topic]).map_err(|error| from_kafka(DOING, &error))?;
-            Ok(Arc::new(consumer))
+            let consumer = Arc::new(consumer);
+            current.send_replace(Arc::downgrade(&consumer));
+            Ok(consumer)
         };
-        spawn_thread("member", move || match subscribe() {
-            Ok(consumer) => {
-                let _ = created.send(Ok(Arc::downgrade(&consumer)));
-                while leaving.get().is_none() {
-                    poll(&consumer, &publisher);
+        spawn_thread("member", move || {
+            let mut consumer = match subscribe() {
+                Ok(consumer) => consumer,
+                Err(error) => return drop(created.send(Err(error))),
+            };
+            let _ = created.send(Ok(()));
+            let mut echoes = Echoes::new(Instant::now());
+            while leaving.get().is_none() {
+                let error = next_error(&consumer);
+                if publisher.borrow().member_id.is_none() {
+                    echoes.joining = Instant::now();
                 }
-                // Closing does not take a static member out of its group, and unsubscribing does.
-                if is_static && leaving.get() == Some(&true) {
-                    let began = Instant::now();
-                    consumer.unsubscribe();
-                    while publisher.borrow().member_id.is_some() && began.elapsed() < LEAVE_TIMEOUT
-                    {
-                        poll(&consumer, &publisher);
-                    }
+                let fatal = error.as_ref().and_then(|_| consumer.client().fatal_error());
+                if fatal.is_some_and(|(code, _)| code == Code::FencedInstanceId)
+                    && echoes.could_be_one(Instant::now())
+                    && let Ok(next) = subscribe()
+                {
+                    tracing::warn!("joining again: another request took this group.instance.id");
+                    consumer = next;
+                    publisher.send_modify(|seat| {
+                        *seat = Seat { fault: seat.fault.take(), ..Seat::default() }
+                    });
+                } else {
+                    publish(&consumer, error, &publisher);
                 }
-                drop(consumer);
-                publisher.send_replace(Seat::default());
             }
-            Err(error) => drop(created.send(Err(error))),
+            // Closing does not take a static member out of its group, and unsubscribing does.
+            if is_static && leaving.get() == Some(&true) {
+                let began = Instant::now();
+                consumer.unsubscribe();
+                while publisher.borrow().member_id.is_some() && began.elapsed() < LEAVE_TIMEOUT {
+                    publish(&consumer, next_error(&consumer), &publisher);
+                }
+            }
+            drop(consumer);
+            publisher.send_replace(Seat::default());
         })?;
-        member.consumer = outcome.await.map_err(|_| thread_gone())??;
+        outcome.await.map_err(|_| thread_gone())??;
         Ok(member)
     }
 }
 
-fn poll(consumer: &KafkaConsumer, publisher: &watch::Sender<Seat>) {
-    let error = consumer.poll(POLL_INTERVAL).and_then(|polled| polled.err());
+/// A static member whose request to join was repeated, as when its coordinator is in trouble, can be
+/// fenced by its own echo. A real twin comes back each time, or long after the join.
+struct Echoes {
+    /// When the member last had no id.
+    joining: Instant,
+    last: Instant,
+    in_a_row: u32,
+}
+
+impl Echoes {
+    const WITHIN: Duration = Duration::from_secs(30);
+    const MOST: u32 = 3;
+
+    fn new(now: Instant) -> Self {
+        Self { joining: now, last: now, in_a_row: 0 }
+    }
+
+    fn could_be_one(&mut self, now: Instant) -> bool {
+        self.in_a_row = if now - self.last < Self::WITHIN { self.in_a_row + 1 } else { 1 };
+        self.last = now;
+        now - self.joining < Self::WITHIN && self.in_a_row <= Self::MOST
+    }
+}
+
+fn next_error(consumer: &KafkaConsumer) -> Option<KafkaError> {
+    consumer.poll(POLL_INTERVAL)?.err()
+}
+
+fn publish(consumer: &KafkaConsumer, error: Option<KafkaError>, publisher: &watch::Sender<Seat>) {
     let fault = match &error {
         Some(KafkaError::MessageConsumptionFatal(_)) => {
             consumer.client().fatal_error().map(|(code, detail)| from_code(DOING, code, &detail))
@@ -113,5 +159,20 @@ impl Member for GroupMember {
 impl Drop for GroupMember {
     fn drop(&mut self) {
         let _ = self.leaving.set(false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_few_fences_soon_after_a_join_pass_for_echoes() {
+        let start = Instant::now();
+        let (mut echoes, at) = (Echoes::new(start), |seconds| start + Duration::from_secs(seconds));
+        assert_eq!([1, 2, 3, 4].map(|it| echoes.could_be_one(at(it))), [true, true, true, false]);
+        assert!(!echoes.could_be_one(at(100)));
+        echoes.joining = at(200);
+        assert!(echoes.could_be_one(at(201)));
     }
 }

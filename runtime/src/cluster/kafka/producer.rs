@@ -13,6 +13,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
 use rdkafka::{Offset, TopicPartitionList};
+use tokio::sync::watch;
 
 use super::deliveries::{Polled, TRACKED, polled_producer, pulse};
 use super::errors::{Listener, from_code, from_kafka};
@@ -31,7 +32,7 @@ const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The blocking half, which lives on the producer's thread.
 struct Sender {
     producer: Polled,
-    member: Weak<KafkaConsumer>,
+    member: watch::Receiver<Weak<KafkaConsumer>>,
     transactional: bool,
     in_transaction: bool,
     timeout: Duration,
@@ -151,7 +152,7 @@ impl Sender {
     ) -> Result<()> {
         const DOING: &str = "commit";
         let offsets = offset_list(offsets).map_err(|error| from_kafka(DOING, &error))?;
-        let member = self.member.upgrade().ok_or_else(|| evicted(member_id))?;
+        let member = self.member.borrow().upgrade().ok_or_else(|| evicted(member_id))?;
         // The broker accepts an empty member id, or a new one, so compare the very value that is sent.
         let current =
             || GroupMetadata::of(&member).filter(|metadata| metadata.member_id() == member_id);
@@ -230,7 +231,7 @@ impl KafkaProducer {
     pub async fn spawn(
         config: &Config,
         spec: ProducerSpec,
-        member: Weak<KafkaConsumer>,
+        member: watch::Receiver<Weak<KafkaConsumer>>,
     ) -> Result<Self> {
         let settings = settings::producer(config, &spec);
         let transactional = spec.transactional_id.is_some();

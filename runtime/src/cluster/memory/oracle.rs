@@ -1,5 +1,7 @@
 //! What a simulation may know of the in-memory cluster, and no instance can.
 
+use std::collections::BTreeMap;
+
 use millbeck_core::{Batch, TopicPartition};
 
 use super::MemoryCluster;
@@ -11,15 +13,21 @@ impl MemoryCluster {
         cluster
     }
 
-    /// Whether the group has committed these topics to their ends, and no transaction is open.
-    pub(crate) fn is_drained(&self, group: &str, topics: &[&str]) -> bool {
+    /// Whether these topics' ends are the group's offsets or among `earlier`, and no transaction is open.
+    pub(crate) fn is_drained(
+        &self,
+        group: &str,
+        topics: &[&str],
+        earlier: &BTreeMap<TopicPartition, i64>,
+    ) -> bool {
         self.inspect(|broker| {
             let offsets = broker.group(group).offsets.clone();
             let drained = |name: &&str| {
                 broker.topics.get(*name).is_some_and(|topic| {
                     (0..).zip(&topic.logs).all(|(partition, log)| {
-                        let committed = offsets.get(&TopicPartition::new(*name, partition));
-                        committed.is_some_and(|it| it.offset == log.extent().end)
+                        let (at, end) = (TopicPartition::new(*name, partition), log.extent().end);
+                        offsets.get(&at).is_some_and(|it| it.offset == end)
+                            || earlier.get(&at) == Some(&end)
                     })
                 })
             };

@@ -49,12 +49,12 @@ impl Run {
         Ok(self.world.cluster().produce(&Topic::new(topic, Utf8, Utf8), record)?)
     }
 
-    fn is_settled(&self) -> bool {
+    fn is_settled(&self, fenced: bool) -> bool {
         let runs = |machine: &Machine| {
             let handle = machine.process.as_ref().and_then(|it| it.handle());
             !machine.is_troubled() && handle.is_some_and(|it| it.state() == State::Running)
         };
-        self.machines.iter().all(runs) && self.world.is_drained(ID, &INPUTS)
+        self.machines.iter().all(runs) && self.world.is_drained(ID, &INPUTS, fenced)
     }
 
     fn compare_stores(&self, drained: bool) {
@@ -105,7 +105,7 @@ pub fn run(seed: u64) -> Result<Summary> {
     // A few kinds at a time go deeper than all at once, which would leave little running.
     let (exactly_once, kinds) = (dice.random_bool(0.75), dice.random_range(1..=6));
     let kinds = Vec::from_iter(Fault::ALL.choose_multiple(&mut dice, kinds).copied());
-    // With no transaction, nothing fences a zombie's writes to a changelog.
+    // With no transaction, nothing fences a zombie's writes to a changelog, or a late commit.
     let fenced = exactly_once || !kinds.iter().any(|fault| fault.makes_zombies());
     let (config, is_static) = (settings(&mut dice, exactly_once), dice.random_bool(0.3));
     tracing::info!("{shape:?}, exactly once: {exactly_once}, static: {is_static}, {kinds:?}");
@@ -142,7 +142,7 @@ pub fn run(seed: u64) -> Result<Summary> {
             run.compare_stores(false);
         }
     }
-    while !run.is_settled() {
+    while !run.is_settled(fenced) {
         ensure!(
             run.world.elapsed() < STORM + PATIENCE,
             "the input was not processed after the faults"
@@ -152,7 +152,7 @@ pub fn run(seed: u64) -> Result<Summary> {
     if fenced {
         // The last commit's answer may be on its way.
         (0..10).try_for_each(|_| run.tick())?;
-        run.compare_stores(run.is_settled());
+        run.compare_stores(run.is_settled(fenced));
         run.tick()?;
     }
 

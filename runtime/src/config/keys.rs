@@ -1,5 +1,7 @@
 //! What becomes of a key, by the [table](super::table) and its prefix.
 
+use std::sync::LazyLock;
+
 use millbeck_core::check_name;
 
 use super::classes;
@@ -107,20 +109,24 @@ pub(super) fn check(key: &str, value: &str) -> Result<Rule, String> {
     if key.starts_with("config.providers.") {
         return Ok(Ignored);
     }
-    let lowercase = key.to_lowercase();
+    static SPELLINGS: LazyLock<Vec<(String, Rule)>> = LazyLock::new(|| spellings().collect());
+    let (lowercase, may_be_shown) =
+        (key.to_lowercase(), key.contains('.') && check_name("key", key).is_ok());
+    // Comparing takes time by the length, which for other text has no limit.
+    let length = lowercase.chars().count();
+    let near =
+        SPELLINGS.iter().filter(|(real, _)| may_be_shown || real.len().abs_diff(length) <= 3);
     let distances =
-        spellings().map(|(real, rule)| (strsim::osa_distance(&lowercase, &real), real, rule));
-    let exact =
-        spellings().find(|(real, _)| *real == lowercase).map(|(real, rule)| (0, real, rule));
-    let Some((distance, nearest, rule)) =
-        exact.or_else(|| distances.min_by_key(|&(distance, ..)| distance))
-    else {
-        return Ok(Own);
-    };
+        near.map(|(real, rule)| (strsim::osa_distance(&lowercase, real), &**real, *rule));
+    let exact = SPELLINGS.iter().find(|(real, _)| *real == lowercase);
+    let (distance, nearest, rule) = exact
+        .map(|(real, rule)| (0, &**real, *rule))
+        .or_else(|| distances.min_by_key(|&(distance, ..)| distance))
+        .unwrap_or((usize::MAX, "", Own));
     match rule {
         _ if distance > 2 && key.starts_with(TOPIC_PREFIX) => Ok(Own),
         // A password or a line of a private key that has slipped onto a line of its own.
-        _ if distance > 3 && !(key.contains('.') && check_name("key", key).is_ok()) => {
+        _ if distance > 3 && !may_be_shown => {
             Err("a line has no known key, and is not shown in case it is part of a secret: end the line before it with a backslash to continue that".into())
         }
         _ if nearest != key => Err(format!("{key:?} is not a known key: the nearest is {nearest} (`ConfigBuilder::unset` drops a key of your own)")),

@@ -51,6 +51,10 @@ impl Crew {
                     let pause = backoff.insert(Backoff::after(backoff, &self.instance.config));
                     unless_closed(&self.instance, sleep_until(pause.until)).await;
                 }
+                // Instances that close together start rebalances, which can refuse a last commit.
+                Err(error) if error.kind() == ErrorKind::Fenced => {
+                    tracing::warn!("leaving what is uncommitted to the next owner: {error}");
+                }
                 outcome => outcome?,
             }
         }

@@ -123,6 +123,25 @@ async fn at_least_once_a_close_does_not_commit_past_a_failed_delivery() {
 }
 
 #[tokio::test]
+async fn a_close_whose_last_commit_is_fenced_succeeds_and_loses_nothing() {
+    let cluster = MemoryCluster::new();
+    let bed = Bed::on(Cluster::Memory(cluster.clone()));
+    let (input, output) = bed.in_and_out(1).await;
+    let (topology, _) = counting(&input, &output, counts_store());
+    let rarely = |config: millbeck::ConfigBuilder| config.commit_interval(Duration::from_secs(5));
+    let application = bed.start_with(&topology, rarely).await;
+    within(application.drain()).await.unwrap();
+    bed.produce_keys(&input, 1, 1).await;
+    until(async || application.stats().processed == 1).await;
+    cluster.inject(Fault::EvictMembers);
+    application.close().await.unwrap();
+    assert_eq!(bed.records(&output).await, []);
+
+    finish(bed.start(&topology).await).await;
+    bed.assert_counted(&output, 1, 1).await;
+}
+
+#[tokio::test]
 async fn a_rollback_before_the_first_commit_does_not_move_latest_on() {
     let cluster = MemoryCluster::new();
     let bed = Bed::on(Cluster::Memory(cluster.clone()));

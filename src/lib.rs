@@ -95,8 +95,8 @@ pub use millbeck_processor::store::{
     Ttl, Version, VersionedStore, Versions, WindowStore, Windowed, Windows,
 };
 pub use millbeck_processor::topology::{
-    Branch, Node, OffsetReset, ProcessorBuilder, Repartition, Sink, Source, TimestampExtractor,
-    Topology, TopologyBuilder,
+    Branch, Node, OffsetReset, ProcessorBuilder, Repartition, Sink, Source, StateLoss,
+    TimestampExtractor, Topology, TopologyBuilder,
 };
 pub use millbeck_processor::{
     Async, AsyncContext, AsyncProcessor, Calls, Context, ErrorPolicy, Every, Keyed, Memo, Origin,

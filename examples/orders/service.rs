@@ -1,4 +1,4 @@
-//! The application's HTTP side: revenue by channel from any instance, health, and metrics.
+//! The application's HTTP side: revenue by channel from any instance, health, metrics and status.
 
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -28,6 +28,7 @@ pub async fn serve(
         .route("/api/revenue/{*channel}", get(revenue))
         .route("/metrics", get(async move || metrics.render()))
         .merge(routes.health())
+        .merge(routes.status_page())
         .merge(routes.router())
         .with_state(routes.store(&store).or_standby(STANDBY_LAG));
     // Histograms gather samples until they are rendered or tidied.

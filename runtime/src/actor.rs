@@ -242,7 +242,7 @@ impl Actor {
                 Some(visit) = visits.waiting.recv() => {
                     let now = Now { wall: self.stage.instance.now(), ..self.task.clocks() };
                     let (state, unfinished) = (self.task.state(), self.unfinished.is_some());
-                    visit(Sight { state, now, inputs: &self.inputs, unfinished });
+                    visit(Sight { state, now, inputs: &self.inputs, unfinished, received: self.task.received() });
                 }
                 () = std::future::ready(()), if (more && open) || self.releases > 0 => {}
                 fed = poll_fn(|cx| Self::poll_work(&mut self.feeds, &mut self.task, open, cx)), if !self.settled => fed?,

@@ -16,7 +16,7 @@ use crate::layout::{control_topic, control_topic_of};
 use crate::start::persist;
 use crate::topics::Topics;
 
-const CHANGELOG: &str = "-changelog";
+pub(crate) const CHANGELOG: &str = "-changelog";
 /// How the names that Kafka Streams generates begin, and no application's id goes on.
 const GENERATED: [&str; 3] = ["KSTREAM-", "KTABLE-", "COGROUPKSTREAM-"];
 
@@ -172,19 +172,21 @@ pub(crate) async fn guard(
 
 /// The topics that are named like the application's internal ones, and that the topology does not use.
 async fn strays(cluster: &dyn Cluster, config: &Config, topics: &Topics) -> Result<Vec<String>> {
-    let (prefix, mut names) =
-        (format!("{}-", config.application_id()), cluster.topic_names().await?);
+    let mut names = cluster.topic_names().await?;
     let internal = BTreeSet::from_iter(topics.layout.internal.iter().map(|it| &it.spec.name));
     names.retain(|name| {
-        let own = name.strip_prefix(&prefix).unwrap_or_default();
-        let of_foreign_key =
-            own.ends_with("-topic") && own.to_lowercase().contains("-subscription-");
-        (own.ends_with(CHANGELOG) || own.ends_with("-repartition") || of_foreign_key)
+        looks_internal(config.application_id(), name)
             && topics.info(name).is_none()
             && !internal.contains(name)
     });
     names.sort();
     Ok(names)
+}
+
+pub(crate) fn looks_internal(id: &str, topic: &str) -> bool {
+    let own = topic.strip_prefix(id).and_then(|rest| rest.strip_prefix('-')).unwrap_or_default();
+    let of_foreign_key = own.ends_with("-topic") && own.to_lowercase().contains("-subscription-");
+    own.ends_with(CHANGELOG) || own.ends_with("-repartition") || of_foreign_key
 }
 
 async fn is_written(cluster: &dyn Cluster, topics: &Topics, topic: &str) -> Result<bool> {
@@ -198,7 +200,7 @@ async fn is_written(cluster: &dyn Cluster, topics: &Topics, topic: &str) -> Resu
 
 /// Whether an application with a longer id can have made a topic, and has offsets. `None` if the
 /// broker will not tell. `groups` keeps its answers.
-async fn is_anothers(
+pub(crate) async fn is_anothers(
     cluster: &dyn Cluster,
     id: &str,
     topic: &str,

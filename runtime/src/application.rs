@@ -89,6 +89,7 @@ impl Application {
             state: Default::default(),
             duties: watch::Sender::new(Duties { shadow, standby, ..Duties::default() }),
             roster: Default::default(),
+            restores: Default::default(),
             copies: watch::Sender::new(copies::dormant(saved)),
             pace: Pace::new(config.machine.clone()),
             topology,
@@ -127,7 +128,8 @@ impl Application {
     /// which wait for its restart until its session times out.
     ///
     /// Gives the error that had stopped the application, if one had. An error in closing loses
-    /// nothing: what was not committed is processed again at the next start.
+    /// nothing: what was not committed is processed again at the next start. The same holds when a
+    /// rebalance refuses the last commit, which is no error; [`drain`](Self::drain) waits for commits.
     pub async fn close(self) -> Result<(), Error> {
         self.instance.close();
         self.ended().await

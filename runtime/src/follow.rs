@@ -101,7 +101,7 @@ impl<'a> Follower<'a> {
                 }
                 Some(Some(visit)) = visit => stores.with(instance, |state| {
                     let now = Now { stream: None, wall: self.instance.now() };
-                    visit(Sight { state, now, inputs: &[], unfinished: false });
+                    visit(Sight { state, now, inputs: &[], unfinished: false, received: &[] });
                 }),
                 _ = checks.tick() => self.vouch(&mut stores).await?,
                 next = self.feeds.next(), if !spent && !self.trails.is_empty() => {

@@ -15,6 +15,7 @@ use crate::copies::Copies;
 use crate::group::{Duties, Roster};
 use crate::layout::Layout;
 use crate::pace::Pace;
+use crate::progress::Restores;
 use crate::registry::Registry;
 use crate::state::State;
 use crate::topics::Topics;
@@ -64,6 +65,7 @@ pub(crate) struct Instance {
     pub duties: watch::Sender<Duties>,
     pub roster: watch::Sender<Roster>,
     pub copies: watch::Sender<Copies>,
+    pub restores: watch::Sender<Restores>,
     /// Each task's share of the memory, which changes with their number.
     pub task_budget: watch::Sender<Budget>,
     /// Asks the writer for a commit, from outside the tasks.

@@ -25,6 +25,7 @@ mod machine;
 mod metadata;
 mod meters;
 mod offsets;
+pub mod operator;
 mod pace;
 pub mod placement;
 mod progress;
@@ -36,6 +37,8 @@ mod shadow;
 mod standby;
 mod start;
 mod state;
+#[cfg(feature = "axum")]
+mod status_page;
 mod takeover;
 mod topics;
 mod writer;

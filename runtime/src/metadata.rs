@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use millbeck_core::TaskId;
 use serde::Serialize;
 
+use crate::group::Roster;
 use crate::instance::Instance;
 
 /// The application's instances, by their latest reports. It is empty while this one is no member of
@@ -41,11 +42,14 @@ impl Metadata {
     pub(crate) fn of(instance: &Instance) -> Self {
         let me = instance.duties.borrow().term.as_ref().map(|term| term.member_id.clone());
         let roster = instance.roster.borrow().clone();
+        Self::from_roster(&roster, me)
+    }
+
+    pub(crate) fn from_roster(roster: &Roster, me: Option<String>) -> Self {
         let mut instances = Vec::from_iter(roster.iter().map(|(member, report)| {
             let with_lags = |tasks: &BTreeSet<TaskId>| {
                 let lag = |task: &TaskId| {
-                    let sub = instance.topology.sub_topologies().get(task.sub_topology as usize);
-                    let stateless = sub.is_some_and(|sub| sub.stores.is_empty());
+                    let stateless = report.topology.is_stateless(task.sub_topology);
                     report.lags.get(task).copied().or(stateless.then_some(0))
                 };
                 tasks.iter().map(|task| (*task, lag(task))).collect()

@@ -1,10 +1,14 @@
 //! Telling the listener and the log how far a restore has got.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::{TaskId, catch_panic};
+use serde::Serialize;
 use tokio::time::Instant;
+
+use crate::instance::Instance;
 
 const LISTENER_INTERVAL: Duration = Duration::from_millis(500);
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -12,7 +16,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 pub(crate) type RestoreListener = Arc<dyn Fn(&RestoreProgress) + Send + Sync>;
 
 /// How far one store, or one task's part of it, has been restored.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct RestoreProgress {
     /// The store's name.
@@ -29,8 +33,11 @@ pub struct RestoreProgress {
     pub records_per_second: f64,
 }
 
+/// Those that are under way, by task and store.
+pub(crate) type Restores = BTreeMap<(Option<TaskId>, String), RestoreProgress>;
+
 pub(crate) struct Reporter<'a> {
-    listener: Option<&'a RestoreListener>,
+    instance: &'a Instance,
     progress: RestoreProgress,
     began: Instant,
     told: Instant,
@@ -38,16 +45,11 @@ pub(crate) struct Reporter<'a> {
 }
 
 impl<'a> Reporter<'a> {
-    pub fn begin(
-        listener: Option<&'a RestoreListener>,
-        store: &str,
-        task: Option<TaskId>,
-        total: u64,
-    ) -> Self {
+    pub fn begin(instance: &'a Instance, store: &str, task: Option<TaskId>, total: u64) -> Self {
         let (store, now) = (store.to_owned(), Instant::now());
         let progress =
             RestoreProgress { store, task, done: 0, total, records: 0, records_per_second: 0.0 };
-        let mut reporter = Self { listener, progress, began: now, told: now, logged: now };
+        let mut reporter = Self { instance, progress, began: now, told: now, logged: now };
         reporter.report(true);
         reporter
     }
@@ -63,6 +65,10 @@ impl<'a> Reporter<'a> {
         }
     }
 
+    fn key(&self) -> (Option<TaskId>, String) {
+        (self.progress.task, self.progress.store.clone())
+    }
+
     fn report(&mut self, log: bool) {
         self.told = Instant::now();
         let RestoreProgress { store, done, total, records, records_per_second, .. } =
@@ -73,7 +79,10 @@ impl<'a> Reporter<'a> {
                 (if done == total { "restored" } else { "restoring" }, *records_per_second as u64);
             tracing::info!(store, done, total, per_second, replayed = records, "{state}");
         }
-        let Some(listener) = self.listener else { return };
+        self.instance
+            .restores
+            .send_modify(|all| drop(all.insert(self.key(), self.progress.clone())));
+        let Some(listener) = &self.instance.config.restore_listener else { return };
         let tell = || {
             listener(&self.progress);
             Ok(())
@@ -81,5 +90,11 @@ impl<'a> Reporter<'a> {
         if let Err(cause) = catch_panic(tell) {
             tracing::warn!("the restore listener failed: {cause:#}");
         }
+    }
+}
+
+impl Drop for Reporter<'_> {
+    fn drop(&mut self) {
+        self.instance.restores.send_modify(|all| drop(all.remove(&self.key())));
     }
 }

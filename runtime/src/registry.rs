@@ -17,6 +17,9 @@ pub(crate) struct Sight<'a> {
     pub inputs: &'a [(TopicPartition, i64)],
     /// Whether records before those have put work off that is not committed.
     pub unfinished: bool,
+    /// The records that each node has been handed. A standby has no nodes.
+    #[cfg_attr(not(feature = "axum"), expect(dead_code, reason = "for the status page"))]
+    pub received: &'a [u64],
 }
 
 pub(crate) type Visit = Box<dyn FnOnce(Sight<'_>) + Send>;

@@ -148,10 +148,8 @@ impl Restore<'_> {
     ) -> Result<()> {
         let left = |place: usize, positions: &[i64]| (tails[place].end - positions[place]).max(0);
         let total = (0..tails.len()).map(|place| left(place, &positions)).sum::<i64>();
-        let (listener, name) =
-            (&self.instance.config.restore_listener, &self.state.stores[index].spec().name);
-        let mut reporter =
-            Reporter::begin(listener.as_ref(), name, self.task, total.unsigned_abs());
+        let name = &self.state.stores[index].spec().name;
+        let mut reporter = Reporter::begin(self.instance, name, self.task, total.unsigned_abs());
         let feeds = tails.iter().zip(&positions).enumerate().map(|(place, (tail, &from))| {
             read(consumer, &tail.partition, from..tail.end).map_ok(move |batch| (place, batch))
         });

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
-use millbeck_processor::task::{Position, Remembered};
+use millbeck_processor::task::{Position, RESET_MEMO, Remembered};
 use millbeck_processor::topology::OffsetReset;
 use millbeck_stores::{Log, Mark};
 
@@ -60,7 +60,7 @@ impl Takeover<'_> {
                         self.restore.store(index, self.inputs, &[tail]).await?;
                     }
                 }
-                Log::None | Log::Global(_) => self.keep_unlogged(index)?,
+                Log::None | Log::Global(_) => self.keep_unlogged(index, &starts).await?,
             }
         }
         let _ = instance.globals_loaded.subscribe().wait_for(|loaded| *loaded).await;
@@ -98,11 +98,34 @@ impl Takeover<'_> {
         Ok(starts)
     }
 
-    /// A store with no log cannot be rebuilt, so data that does not fit is an error.
-    fn keep_unlogged(&mut self, index: usize) -> Result<()> {
+    /// What changes when the application is reset: the memo that the tool leaves with the user's inputs,
+    /// or, for a task that has none of those, the id of a repartition topic, which the tool deletes.
+    fn era(&self, starts: &[Start]) -> Option<u128> {
+        let topics = self.restore.topics;
+        let inputs = &topics.layout.inputs[self.task.sub_topology as usize];
+        if inputs.iter().all(|input| input.repartition) {
+            return Some(topics.info(inputs.iter().map(|input| &input.name).min()?)?.id);
+        }
+        let memos = starts.iter().flat_map(|start| &start.memos);
+        let resets = memos.filter(|(name, _)| **name == *RESET_MEMO);
+        resets.map(|(_, time)| time.unsigned_abs().into()).max()
+    }
+
+    /// A store with no log cannot be rebuilt, so data that does not fit is an error. Data from before
+    /// a reset is dropped.
+    async fn keep_unlogged(&mut self, index: usize, starts: &[Start]) -> Result<()> {
+        let saved = self.restore.state.stores[index].mark().map(|mark| mark.log_id);
+        let log_id = self.era(starts).or(saved).unwrap_or(0);
+        let was_reset = saved.is_some_and(|saved| saved != log_id);
+        if was_reset {
+            self.restore.checkpoints.finish(self.restore.state).await?;
+            let store = &mut self.restore.state.stores[index];
+            tracing::warn!("emptying the store {:?}: its input was reset", store.spec().name);
+            store.wipe();
+        }
         let store = &self.restore.state.stores[index];
         let (name, layout) = (&store.spec().name, store.spec().layout.to_string());
-        let misfit = store.mark().and_then(|mark| {
+        let misfit = store.mark().filter(|_| !was_reset).and_then(|mark| {
             if mark.layout == layout {
                 return self.restore.respread(index, mark);
             }
@@ -117,7 +140,7 @@ impl Takeover<'_> {
         }
         let (partitions, as_of) =
             (self.restore.spread().unwrap_or(0), self.restore.instance.now().as_millis());
-        let mark = Mark { layout, log_id: 0, partitions, positions: Vec::new(), as_of };
+        let mark = Mark { layout, log_id, partitions, positions: Vec::new(), as_of };
         self.restore.state.stores[index].set_mark(mark);
         Ok(())
     }

@@ -8,6 +8,10 @@ use millbeck_core::{Error, ErrorKind, TaskId};
 use crate::gate::Gate;
 use crate::mark::{FORMAT_VERSION, Marks, OtherFormat};
 
+/// A folder of our own, so that Java's files for the same application can stay beside it.
+pub(crate) const FOLDER: &str = "millbeck";
+pub(crate) const FORMAT_FILE: &str = "format";
+
 /// An application's folder under `state.dir`, locked for as long as this value lives.
 pub struct StateDirectory {
     path: PathBuf,
@@ -18,15 +22,14 @@ pub struct StateDirectory {
 impl StateDirectory {
     /// Creates and locks the folder. The system releases the lock if the process dies.
     pub fn lock(state_dir: &Path, application_id: &str) -> Result<Self, Error> {
-        // A folder of our own, so that Java's files for the same application can stay beside it.
-        let path = state_dir.join(application_id).join("millbeck");
+        let path = state_dir.join(application_id).join(FOLDER);
         let unusable = |cause: std::io::Error| {
             Error::new(ErrorKind::Storage, format!("cannot write to the state directory {path:?}"))
                 .caused_by(cause)
                 .advise("Set state.dir to a directory that this process may write to")
         };
         // A newer version may keep files that would look damaged to this one.
-        let format = path.join("format");
+        let format = path.join(FORMAT_FILE);
         let found =
             fs::read_to_string(&format).ok().and_then(|text| text.trim().parse::<u32>().ok());
         if let Some(other) = found.filter(|&other| other != FORMAT_VERSION) {

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, bail};
 use millbeck_core::{Error, ErrorKind, catch_panic};
 use redb::{
-    Database, ReadOnlyTable, ReadableDatabase, ReadableTable, Table, TableDefinition, TableError,
-    TableHandle, WriteTransaction,
+    Database, ReadOnlyTable, ReadTransaction, ReadableDatabase, ReadableTable, Table,
+    TableDefinition, TableError, TableHandle, WriteTransaction,
 };
 
 use crate::base::{Base, split_segment};
@@ -21,9 +21,9 @@ use crate::mark::{FORMAT_VERSION, OtherFormat, read_bookmark};
 use crate::storage::{Saved, StoreCheckpoint};
 
 const FORMAT: TableDefinition<(), u32> = TableDefinition::new("format");
-const BOOKMARKS: TableDefinition<&str, &str> = TableDefinition::new("bookmarks");
+pub(crate) const BOOKMARKS: TableDefinition<&str, &str> = TableDefinition::new("bookmarks");
 
-type Bytes = &'static [u8];
+pub(crate) type Bytes = &'static [u8];
 
 fn table_name(store: &str, segment: u64) -> String {
     format!("store:{store}:{segment}")
@@ -31,6 +31,19 @@ fn table_name(store: &str, segment: u64) -> String {
 
 fn segment_of(table: &impl TableHandle, store: &str) -> Option<u64> {
     table.name().strip_prefix("store:")?.strip_prefix(store)?.strip_prefix(':')?.parse().ok()
+}
+
+pub(crate) fn segments_of(
+    transaction: &ReadTransaction,
+    store: &str,
+) -> Result<BTreeMap<u64, ReadOnlyTable<Bytes, Bytes>>, redb::Error> {
+    let mut segments = BTreeMap::new();
+    for table in transaction.list_tables()? {
+        if let Some(segment) = segment_of(&table, store) {
+            segments.insert(segment, transaction.open_table(TableDefinition::new(table.name()))?);
+        }
+    }
+    Ok(segments)
 }
 
 /// How a task's file is opened.
@@ -142,13 +155,7 @@ impl TaskFile {
         store: &str,
     ) -> Result<(BTreeMap<u64, ReadOnlyTable<Bytes, Bytes>>, Option<String>), redb::Error> {
         let transaction = self.database()?.begin_read()?;
-        let mut segments = BTreeMap::new();
-        for table in transaction.list_tables()? {
-            if let Some(segment) = segment_of(&table, store) {
-                segments
-                    .insert(segment, transaction.open_table(TableDefinition::new(table.name()))?);
-            }
-        }
+        let segments = segments_of(&transaction, store)?;
         let bookmarks = existing(transaction.open_table(BOOKMARKS))?;
         let bookmark = bookmarks.as_ref().map(|all| all.get(store)).transpose()?.flatten();
         Ok((segments, bookmark.map(|text| text.value().to_owned())))
@@ -233,7 +240,7 @@ fn write_sorted<'a>(
     Ok(end.close()?)
 }
 
-fn check_format(database: &impl ReadableDatabase) -> Result<()> {
+pub(crate) fn check_format(database: &impl ReadableDatabase) -> Result<()> {
     let read = || -> Result<_, redb::Error> {
         let Some(table) = existing(database.begin_read()?.open_table(FORMAT))? else {
             return Ok(None);
@@ -246,7 +253,7 @@ fn check_format(database: &impl ReadableDatabase) -> Result<()> {
     }
 }
 
-fn existing<T>(table: Result<T, TableError>) -> Result<Option<T>, TableError> {
+pub(crate) fn existing<T>(table: Result<T, TableError>) -> Result<Option<T>, TableError> {
     match table {
         Err(TableError::TableDoesNotExist(_)) => Ok(None),
         other => other.map(Some),

@@ -45,6 +45,11 @@ impl Ttl {
         Self::new(span, true)
     }
 
+    /// How long that is.
+    pub fn span(self) -> Duration {
+        self.span
+    }
+
     /// Timestamps have whole milliseconds, and so must the span, to mean the same in a sum as in a
     /// comparison.
     fn new(span: Duration, by_wall_clock: bool) -> Self {

@@ -16,6 +16,7 @@ mod changes;
 mod directory;
 mod file;
 mod gate;
+pub mod inspect;
 mod layer;
 mod layout;
 mod mark;

@@ -31,7 +31,8 @@ impl fmt::Display for OtherFormat {
 pub struct Mark {
     /// The layout that the data has, as it prints.
     pub layout: String,
-    /// The log's topic id, which a recreated topic does not share. 0 with no log.
+    /// The log's topic id, which a recreated topic does not share. With no log, a number that
+    /// changes when the application is reset.
     pub log_id: u128,
     /// The number of partitions over which the store's keys are spread.
     pub partitions: u32,

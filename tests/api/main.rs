@@ -1,6 +1,7 @@
 //! The Processor API and the DSL, on the test driver.
 
 mod asynchronous;
+mod changes;
 mod dead_letters;
 mod dsl;
 mod errors;

@@ -18,6 +18,7 @@ mod bed;
 mod brokers;
 mod calls;
 mod changelogs;
+mod cli;
 mod conformance;
 mod crashes;
 mod dsl;
@@ -44,6 +45,7 @@ mod relay;
 mod security;
 mod shadow;
 mod state;
+mod status_page;
 mod time;
 mod topics;
 #[path = "../support/topologies.rs"]

@@ -92,6 +92,8 @@ pub(crate) struct Env {
     /// The cached changes that may still be handed on in this slice.
     pub release_allowance: usize,
     pub counts: Counts,
+    /// Records, by node.
+    pub received: Box<[u64]>,
     /// Since the task began, to log ever fewer of them.
     pub all_drops: Drops,
     pub memos: Memos,
@@ -184,6 +186,7 @@ impl<'a> Flow<'a> {
 
     #[inline(always)]
     fn hand<T: Send + 'static>(&mut self, child: usize, record: T) -> Result<(), Halted> {
+        self.env.received[child] += 1;
         if self.graph.nodes[child].stage > self.env.stage {
             return self.hand_over_stages(
                 child,

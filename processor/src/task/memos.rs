@@ -9,6 +9,9 @@ const MAX_BYTES: usize = 3000;
 /// A name's length and a number.
 const ENTRY_BYTES: usize = 12;
 
+/// Tells one reset of the application from another. The tool commits it, and the tasks pass it on.
+pub const RESET_MEMO: &str = "millbeck.reset";
+
 /// A processor's handle to one number that outlives it: see [`Context::memo`](crate::Context::memo).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memo(usize);
@@ -25,7 +28,13 @@ pub(crate) struct Memos {
 
 impl Memos {
     pub fn load(&mut self, found: Remembered) {
+        let was_reset = found.iter().any(|(name, _)| **name == *RESET_MEMO);
         self.found.extend(found);
+        if was_reset {
+            // Nothing else is claimed before the processors are made, and another input may have a later one.
+            self.claimed.clear();
+            let _ = self.claim(RESET_MEMO);
+        }
     }
 
     pub fn claim(&mut self, name: &str) -> Result<Memo> {

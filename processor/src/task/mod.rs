@@ -23,7 +23,7 @@ use millbeck_stores::{Logged, Now, Stamp, TaskState};
 use self::flow::{Env, Flow, Halted, Step};
 pub use self::input::{Fetched, Position};
 use self::input::{Input, Wait};
-pub use self::memos::{Memo, Remembered};
+pub use self::memos::{Memo, RESET_MEMO, Remembered};
 pub use self::output::TopicOutput;
 use self::pipeline::Pipeline;
 use crate::asynchronous::Loan;
@@ -160,6 +160,7 @@ impl Task {
             commit_requested: false,
             release_allowance: usize::MAX,
             counts: Counts::default(),
+            received: vec![0; graph.nodes.len()].into(),
             all_drops: Drops::default(),
             memos: Default::default(),
             failure: None,
@@ -340,6 +341,7 @@ impl Task {
                 Flow::enter(&task.graph, input.source, &mut task.steps, &mut task.env);
             input.process_head(&mut flow, index)?;
             task.env.counts.processed += 1;
+            task.env.received[input.source] += 1;
             task.deliver_changes(false)?;
             task.punctuate(Clock::Stream)?;
             Ok(true)
@@ -486,6 +488,11 @@ impl Task {
     /// Whether a processor has asked for a commit since the last seal.
     pub fn commit_requested(&self) -> bool {
         self.env.commit_requested
+    }
+
+    /// The records that each node has been handed since the task was made.
+    pub fn received(&self) -> &[u64] {
+        &self.env.received
     }
 
     /// The counts since the last call.

@@ -64,7 +64,7 @@ fn names<'a>(nodes: impl Iterator<Item = &'a NodePlan>) -> String {
 }
 
 /// Keeps a name from forging lines of the description.
-fn one_line(text: &str) -> String {
+pub(super) fn one_line(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
         .collect()

@@ -4,8 +4,10 @@ mod builder;
 mod compile;
 mod describe;
 mod node;
+mod picture;
 mod renames;
 mod sink;
+mod snapshot;
 mod source;
 mod stages;
 
@@ -17,7 +19,9 @@ use millbeck_core::{Error, ErrorKind};
 
 pub use self::builder::{ProcessorBuilder, TopologyBuilder};
 pub use self::node::{Branch, Node};
+pub use self::picture::{Figure, Picture};
 pub use self::sink::{Repartition, Sink};
+pub use self::snapshot::StateLoss;
 pub use self::source::{
     OffsetReset, RecordTime, Source, SourcePlan, Subscription, TimestampExtractor,
 };

@@ -222,6 +222,21 @@ pub enum Subscription {
     },
 }
 
+impl Subscription {
+    /// What a [label](Self::labels) of a repartition topic begins with.
+    pub const INTERNAL: &str = "internal ";
+
+    /// What it reads, as reports and snapshots have it. A topic of the user's is its name, which
+    /// has no space.
+    pub fn labels(&self) -> Vec<String> {
+        match self {
+            Self::Topics(topics) => topics.clone(),
+            Self::Pattern { text, .. } => vec![format!("pattern {text}")],
+            Self::Repartition { name, .. } => vec![format!("{}{name}", Self::INTERNAL)],
+        }
+    }
+}
+
 /// A source as the topology declares it.
 #[derive(Clone)]
 pub struct SourcePlan {

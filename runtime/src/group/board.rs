@@ -8,11 +8,14 @@ use millbeck_core::{Batch, Error, ErrorKind, RawRecord, TopicPartition};
 use serde::Serialize;
 use tokio::time::timeout;
 
+use super::Roster;
 use super::records::{self, PLAN_KEY, Plan, Report};
 use crate::blocking::thread_gone;
-use crate::cluster::{Feed, Member, Producer, ProducerSpec, Purpose, Result};
+use crate::cluster::{Cluster, Feed, Member, Producer, ProducerSpec, Purpose, Result};
+use crate::config::Config;
 use crate::instance::Instance;
-use crate::topics;
+use crate::layout::control_topic_of;
+use crate::{restore, topics};
 
 /// What the control topic says.
 #[derive(Default)]
@@ -46,6 +49,32 @@ impl Notices {
     pub fn report(&self, member_id: &str) -> Option<&Arc<Report>> {
         self.reports.get(member_id)?.as_ref().ok()
     }
+}
+
+/// An application's reports as they stand, read from outside its group. Those of the last members to
+/// leave are still there.
+pub(crate) async fn read_reports(
+    cluster: &dyn Cluster,
+    config: &Config,
+    id: &str,
+) -> Result<Roster> {
+    let control = TopicPartition::new(control_topic_of(id), 0);
+    let found = cluster.describe(vec![control.topic.to_string()]).await?;
+    let Some((_, info)) = found.first_key_value() else { return Ok(Roster::new()) };
+    let failed = |kind| Error::new(kind, "cannot read the control topic").on_partition(&control);
+    let (extent, mut notices) = (cluster.extent(&control).await?, Notices::default());
+    let consumer = cluster.consumer(Purpose::Control, 1).await?;
+    let mut feed = restore::read(&*consumer, &control, extent);
+    while let Some(fetched) = timeout(config.request_timeout(), feed.next())
+        .await
+        .map_err(|_| failed(ErrorKind::Unavailable))?
+    {
+        fetched?.records.iter().for_each(|(record, _)| notices.note(&record, info.id));
+    }
+    let readable = |(member, report): (_, anyhow::Result<_>)| {
+        Ok((member, report.map_err(|cause| failed(ErrorKind::Topic).caused_by(cause))?))
+    };
+    notices.reports.into_iter().map(readable).collect()
 }
 
 /// One connection to one control topic. After an error it is of no further use.

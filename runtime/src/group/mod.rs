@@ -18,6 +18,7 @@ use millbeck_core::{Error, ErrorKind, TaskId};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+pub(crate) use self::board::read_reports;
 pub(crate) use self::records::Report;
 use self::tenure::Tenure;
 use crate::blocking::thread_gone;

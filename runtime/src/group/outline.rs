@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millbeck_processor::store::{Backing, StorePlan};
-use millbeck_processor::topology::{Subscription, Topology};
+use millbeck_processor::topology::{Subscription, Topology, repartition_topic};
 use serde::{Deserialize, Serialize};
+
+use crate::adoption::CHANGELOG;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Outline(Vec<Part>);
@@ -29,11 +31,7 @@ fn kind(store: &StorePlan) -> String {
 impl Outline {
     pub fn of(topology: &Topology) -> Self {
         let parts = topology.sub_topologies().iter().map(|sub| {
-            let sources = sub.sources.iter().flat_map(|source| match &source.subscription {
-                Subscription::Topics(topics) => topics.clone(),
-                Subscription::Pattern { text, .. } => vec![format!("pattern {text}")],
-                Subscription::Repartition { name, .. } => vec![format!("internal {name}")],
-            });
+            let sources = sub.sources.iter().flat_map(|source| source.subscription.labels());
             let stores = sub.stores.iter().map(|it| (it.name.to_string(), kind(it)));
             Part { sources: sources.collect(), stores: stores.collect() }
         });
@@ -63,6 +61,25 @@ impl Outline {
                 })
             }
         })
+    }
+
+    pub fn is_stateless(&self, sub_topology: u32) -> bool {
+        self.0.get(sub_topology as usize).is_some_and(|part| part.stores.is_empty())
+    }
+
+    /// The user's topics that it reads by name.
+    pub fn named_inputs(&self) -> impl Iterator<Item = String> {
+        self.0.iter().flat_map(|part| &part.sources).filter(|it| !it.contains(' ')).cloned()
+    }
+
+    /// The full names of its repartition topics and changelogs.
+    pub fn internal_topics(&self, id: &str) -> impl Iterator<Item = String> {
+        let sources = self.0.iter().flat_map(|part| &part.sources);
+        let repartitions = sources.filter_map(|it| it.strip_prefix(Subscription::INTERNAL));
+        // A comma says that something else restores it.
+        let logged = self.stores().filter(|(.., kind)| !kind.contains(','));
+        let changelogs = logged.map(move |(name, ..)| format!("{id}-{name}{CHANGELOG}"));
+        repartitions.map(move |name| repartition_topic(id, name)).chain(changelogs)
     }
 
     fn stores(&self) -> impl Iterator<Item = (&String, usize, &String)> {

@@ -133,6 +133,13 @@ impl Routes {
             .route("/health/ready", probe(|state| state == State::Running))
     }
 
+    /// `GET /status`, one page for people: the topology with this instance's rates, each instance's
+    /// tasks, lag and restores. It loads nothing from elsewhere, and shows names but no records.
+    /// Put your middleware around it.
+    pub fn status_page<S: Clone + Send + Sync + 'static>(&self) -> Router<S> {
+        crate::status_page::router(self.handle.clone())
+    }
+
     /// The reads of an exposed store, from whichever instances have its parts. They are retried
     /// through a move or a restore, until their [`timeout`](Query::timeout).
     pub fn store<S: Queryable>(&self, store: &Store<S>) -> Query<S::Kind> {

@@ -7,6 +7,7 @@ mod inquirer;
 mod lane;
 mod mailbox;
 mod member;
+mod outside;
 mod producer;
 mod settings;
 mod shares;

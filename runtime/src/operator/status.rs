@@ -1,0 +1,78 @@
+//! Who runs what, and how far behind the input it is.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::{Operator, Progress};
+use crate::cluster::{Cluster, Result};
+use crate::group::{Roster, read_reports};
+use crate::metadata::{InstanceMetadata, Metadata};
+use crate::start::persist;
+
+/// An application, by its group, its control topic and its offsets.
+#[derive(Debug, Serialize)]
+pub struct Status {
+    /// `running`, `rebalancing` or `stopped`.
+    pub state: &'static str,
+    /// The members that have reported.
+    pub instances: Vec<InstanceMetadata>,
+    /// The ids of the others, which are starting or are not Millbeck.
+    pub other_members: Vec<String>,
+    /// Repartition topics too.
+    pub inputs: Vec<Input>,
+}
+
+/// One partition that the application reads.
+#[derive(Debug, Serialize)]
+pub struct Input {
+    /// Its topic.
+    pub topic: String,
+    /// Its number.
+    pub partition: u32,
+    /// The group's offset, if it has one.
+    pub committed: Option<i64>,
+    /// The offset that the next record will get.
+    pub end: i64,
+    /// The offsets that are there and have not been committed.
+    pub lag: i64,
+}
+
+impl Operator {
+    /// Fails if the cluster knows nothing of the application.
+    pub async fn status(&self, progress: Progress<'_>) -> Result<Status> {
+        persist(&self.config, || self.try_status(progress)).await
+    }
+
+    async fn try_status(&self, progress: Progress<'_>) -> Result<Status> {
+        let (cluster, id) = (&self.cluster, self.id());
+        let reports = read_reports(cluster, &self.config, id).await?;
+        let (group, offsets) = (cluster.group().await?, cluster.offsets_of(id).await?);
+        if reports.is_empty() && group.members.is_empty() && offsets.is_empty() {
+            return Err(self.unknown());
+        }
+        let mut topics = BTreeSet::from_iter(offsets.keys().map(|at| at.topic.to_string()));
+        topics.extend(reports.values().flat_map(|report| report.topology.named_inputs()));
+        let (partitions, mut inputs) = (self.partitions(&topics).await?, Vec::new());
+        for at in &partitions {
+            let (extent, committed) = (cluster.extent(at).await?, offsets.get(at).copied());
+            let lag = (extent.end - committed.unwrap_or(0).max(extent.start)).max(0);
+            let (topic, partition) = (at.topic.to_string(), at.partition);
+            inputs.push(Input { topic, partition, committed, end: extent.end, lag });
+            progress(inputs.len(), partitions.len());
+        }
+        let roster = Roster::from_iter(reports.into_iter().filter(|(member, _)| group.has(member)));
+        let state = match (group.members.is_empty(), group.stable) {
+            (true, _) => "stopped",
+            (false, true) => "running",
+            (false, false) => "rebalancing",
+        };
+        let other_members = group.members.into_iter().filter(|it| !roster.contains_key(it));
+        Ok(Status {
+            state,
+            instances: Metadata::from_roster(&roster, None).instances,
+            other_members: other_members.collect(),
+            inputs,
+        })
+    }
+}

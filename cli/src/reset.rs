@@ -18,9 +18,9 @@ pub struct Options {
     /// Move only these inputs [default: all that it reads]
     #[arg(long, value_delimiter = ',', value_name = "TOPIC")]
     input_topics: Vec<String>,
-    /// Delete only these internal topics [default: all that are its own]
+    /// Delete only these internal topics, or `none` [default: all that it has reported as its own]
     #[arg(long, value_delimiter = ',', value_name = "TOPIC")]
-    internal_topics: Vec<String>,
+    internal_topics: Option<Vec<String>>,
     #[command(flatten)]
     to: To,
     /// Carry the plan out
@@ -83,7 +83,7 @@ pub async fn run(
     let reset = Reset {
         target: options.to.target(),
         input_topics: options.input_topics.into_iter().collect(),
-        internal_topics: options.internal_topics.into_iter().collect(),
+        internal_topics: options.internal_topics.map(|listed| listed.into_iter().filter(|it| it != "none").collect()),
     };
     let plan = operator.plan(&reset, &progress("Finding offsets")).await?;
     if !screen.json {
@@ -91,11 +91,16 @@ pub async fn run(
     }
     if options.execute {
         let done = operator.execute(&plan, &progress("Deleting topics")).await;
-        done.context("the reset is not finished, so run it again before any instance starts")?;
+        let again = "the reset is not finished, so run it again before any instance starts";
+        done.with_context(|| match reset.target {
+            Target::Shift(_) => format!("{again}, but shift no offset that has moved already"),
+            _ => again.into(),
+        })?;
     }
     match (screen.json, options.execute) {
         (true, executed) => screen.json_line(&json!({
-            "executed": executed, "offsets": plan.offsets, "delete": plan.delete, "keep": plan.keep,
+            "executed": executed, "offsets": plan.offsets, "unmoved": plan.unmoved,
+            "delete": plan.delete, "keep": plan.keep,
         })),
         (false, true) => screen.line("\nDone. The output topics are as they were."),
         (false, false) => screen.line("\nNothing has changed. Add --execute to carry this out."),
@@ -109,6 +114,7 @@ fn show(id: &str, plan: &Plan, screen: &mut Screen) {
         [it.topic.clone(), it.partition.to_string(), or_dash(it.from), it.to.to_string()]
     });
     screen.table(["INPUT", "PARTITION", "FROM", "TO"], moves);
+    screen.table(["INPUT THAT IS NOT READ AGAIN"], plan.unmoved.iter().map(|it| [it.clone()]));
     screen.table(["DELETE"], plan.delete.iter().map(|topic| [topic.clone()]));
     let kept = plan.keep.iter().map(|(topic, why)| [topic.clone(), reason(*why).into()]);
     screen.table(["KEEP", "BECAUSE"], kept);
@@ -121,7 +127,7 @@ fn reason(spared: Spared) -> &'static str {
         Spared::Input => "it is an input",
         Spared::Unused => "the last topology does not have it",
         Spared::LongerId => "it may be of an application with a longer id",
-        Spared::Doubtful => "the broker will not tell whose it is",
+        Spared::Unreported => "no instance has reported it as its own",
         Spared::Unlisted => "it is not in --internal-topics",
     }
 }

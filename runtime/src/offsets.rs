@@ -61,6 +61,11 @@ pub fn fuzz_offset_metadata(bytes: &[u8]) {
     }
 }
 
+/// The offsets of a partition that are there and have not been committed.
+pub(crate) fn lag(extent: &std::ops::Range<i64>, committed: i64) -> i64 {
+    (extent.end - committed.max(extent.start)).max(0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

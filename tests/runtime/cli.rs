@@ -130,6 +130,26 @@ async fn a_reset_refuses_a_live_group_and_spares_an_application_with_a_longer_id
 }
 
 #[tokio::test]
+async fn with_no_reports_a_reset_deletes_only_what_is_listed() {
+    let bed = Bed::kafka();
+    let unused = bed.topic("audit-changelog", 1).await;
+    counted(&bed).await;
+    let other = bed.topic("other", 1).await;
+    let narrow = ask_json(&bed, "reset", &format!("--input-topics {other}")).await;
+    assert_eq!(narrow["unmoved"], json!([bed.name("in")]));
+    assert_eq!(ask_json(&bed, "reset", "--execute").await["keep"][&*unused], "unused");
+    until(async || !bed.has_topic("millbeck-control").await).await;
+
+    let again = ask(&bed, "reset", "--execute").await.unwrap_err();
+    assert_mentions(&again, &[&unused, "--internal-topics"]);
+    let none = ask_json(&bed, "reset", "--execute --internal-topics none").await;
+    assert_eq!((&none["keep"][&*unused], &none["delete"]), (&json!("unreported"), &json!([])));
+    assert!(bed.has_topic("audit-changelog").await);
+    let listed = ask_json(&bed, "reset", &format!("--execute --internal-topics {unused}")).await;
+    assert_eq!(listed["delete"], json!([unused]));
+}
+
+#[tokio::test]
 async fn a_reset_moves_to_an_offset_a_time_or_an_end() {
     let bed = Bed::kafka();
     let (input, output) = bed.in_and_out(1).await;

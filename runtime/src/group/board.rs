@@ -8,7 +8,6 @@ use millbeck_core::{Batch, Error, ErrorKind, RawRecord, TopicPartition};
 use serde::Serialize;
 use tokio::time::timeout;
 
-use super::Roster;
 use super::records::{self, PLAN_KEY, Plan, Report};
 use crate::blocking::thread_gone;
 use crate::cluster::{Cluster, Feed, Member, Producer, ProducerSpec, Purpose, Result};
@@ -57,10 +56,10 @@ pub(crate) async fn read_reports(
     cluster: &dyn Cluster,
     config: &Config,
     id: &str,
-) -> Result<Roster> {
+) -> Result<BTreeMap<String, Result<Arc<Report>>>> {
     let control = TopicPartition::new(control_topic_of(id), 0);
     let found = cluster.describe(vec![control.topic.to_string()]).await?;
-    let Some((_, info)) = found.first_key_value() else { return Ok(Roster::new()) };
+    let Some((_, info)) = found.first_key_value() else { return Ok(BTreeMap::new()) };
     let failed = |kind| Error::new(kind, "cannot read the control topic").on_partition(&control);
     let (extent, mut notices) = (cluster.extent(&control).await?, Notices::default());
     let consumer = cluster.consumer(Purpose::Control, 1).await?;
@@ -72,9 +71,9 @@ pub(crate) async fn read_reports(
         fetched?.records.iter().for_each(|(record, _)| notices.note(&record, info.id));
     }
     let readable = |(member, report): (_, anyhow::Result<_>)| {
-        Ok((member, report.map_err(|cause| failed(ErrorKind::Topic).caused_by(cause))?))
+        (member, report.map_err(|cause| failed(ErrorKind::Topic).caused_by(cause)))
     };
-    notices.reports.into_iter().map(readable).collect()
+    Ok(notices.reports.into_iter().map(readable).collect())
 }
 
 /// One connection to one control topic. After an error it is of no further use.

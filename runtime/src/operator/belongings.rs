@@ -24,8 +24,8 @@ pub enum Spared {
     Unused,
     /// An application with a longer id is on the cluster.
     LongerId,
-    /// The broker will not tell whether one is.
-    Doubtful,
+    /// No instance has reported its topology, so only the user can tell.
+    Unreported,
     /// The user has listed other topics.
     Unlisted,
 }
@@ -43,7 +43,8 @@ impl Operator {
     /// The internal topics and the inputs that an application's instances last reported.
     async fn reported(&self, id: &str) -> Result<Option<[BTreeSet<String>; 2]>> {
         let reports = read_reports(&self.cluster, &self.config, id).await?;
-        let outlines = || reports.values().map(|report| &report.topology);
+        let reports = reports.into_values().collect::<Result<Vec<_>>>()?;
+        let outlines = || reports.iter().map(|report| &report.topology);
         let internal = outlines().flat_map(|it| it.internal_topics(id)).collect();
         let inputs = outlines().flat_map(|it| it.named_inputs()).collect();
         Ok((!reports.is_empty()).then_some([internal, inputs]))
@@ -81,11 +82,8 @@ impl Operator {
             } else if has_reported {
                 Some(Spared::Unused)
             } else {
-                match is_anothers(&self.cluster, id, name, &mut groups).await? {
-                    Some(false) => None,
-                    Some(true) => Some(Spared::LongerId),
-                    None => Some(Spared::Doubtful),
-                }
+                let is_anothers = is_anothers(&self.cluster, id, name, &mut groups).await?;
+                Some(if is_anothers == Some(true) { Spared::LongerId } else { Spared::Unreported })
             };
             found.internal.insert(name.clone(), spared);
         }

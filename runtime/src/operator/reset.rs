@@ -34,8 +34,8 @@ pub struct Reset {
     pub target: Target,
     /// With none, all that the application reads.
     pub input_topics: BTreeSet<String>,
-    /// With none, all that are known to be its own.
-    pub internal_topics: BTreeSet<String>,
+    /// Without a list, all that its instances have reported as their own.
+    pub internal_topics: Option<BTreeSet<String>>,
 }
 
 /// What a reset would do.
@@ -43,6 +43,8 @@ pub struct Reset {
 pub struct Plan {
     /// The input's new offsets.
     pub offsets: Vec<Move>,
+    /// The inputs that stay where they are.
+    pub unmoved: Vec<String>,
     /// The topics to delete, in order.
     pub delete: Vec<String>,
     /// Those that are named like them, and stay.
@@ -113,7 +115,8 @@ impl Operator {
         {
             return Err(Error::new(ErrorKind::Topic, "there is no such input").on_topic(missing));
         }
-        let mut plan = self.plan_topics(&found, &reset.internal_topics)?;
+        let mut plan = self.plan_topics(&found, reset.internal_topics.as_ref())?;
+        plan.unmoved = found.inputs.difference(inputs).cloned().collect();
         if partitions.is_empty() {
             return if plan.delete.is_empty() { Err(self.unknown()) } else { Ok(plan) };
         }
@@ -135,31 +138,33 @@ impl Operator {
         Ok(plan)
     }
 
-    fn plan_topics(&self, found: &Belongings, listed: &BTreeSet<String>) -> Result<Plan> {
+    fn plan_topics(&self, found: &Belongings, listed: Option<&BTreeSet<String>>) -> Result<Plan> {
         let is_foreign = |topic: &&String| {
             let verdict = found.internal.get(*topic);
             matches!(verdict, None | Some(Some(Spared::Anothers | Spared::Input)))
         };
-        if let Some(topic) = listed.iter().find(is_foreign) {
+        if let Some(topic) = listed.into_iter().flatten().find(is_foreign) {
             let message = format!("{:?} has no such changelog or repartition topic", self.id());
             return Err(Error::new(ErrorKind::Topic, message).on_topic(topic));
         }
+        // To delete by name could hit another application, and to keep its own would count twice.
+        let unreported = found.internal.iter().filter(|(_, it)| **it == Some(Spared::Unreported));
+        let unreported = Vec::from_iter(unreported.map(|(topic, _)| topic));
+        if listed.is_none() && !unreported.is_empty() {
+            let message =
+                format!("nothing tells whether {unreported:?} are topics of {:?}", self.id());
+            return Err(Error::new(ErrorKind::Config, message)
+                .advise("List those to delete with --internal-topics, or give it `none`"));
+        }
         let (mut delete, mut keep) = (Vec::new(), BTreeMap::new());
         for (topic, &spared) in &found.internal {
-            match spared {
-                _ if listed.contains(topic) => delete.push(topic.clone()),
-                None if listed.is_empty() => delete.push(topic.clone()),
-                // To keep a changelog of its own would count the input twice.
-                Some(Spared::Doubtful) if listed.is_empty() => {
-                    let message = "cannot tell whose topic this is, with no right to other groups";
-                    return Err(Error::new(ErrorKind::Config, message)
-                        .on_topic(topic)
-                        .advise("List the application's own with --internal-topics"));
-                }
-                _ => drop(keep.insert(topic.clone(), spared.unwrap_or(Spared::Unlisted))),
+            if listed.map_or(spared.is_none(), |listed| listed.contains(topic)) {
+                delete.push(topic.clone());
+            } else {
+                keep.insert(topic.clone(), spared.unwrap_or(Spared::Unlisted));
             }
         }
-        delete.extend(found.control.clone().filter(|_| listed.is_empty()));
-        Ok(Plan { offsets: Vec::new(), delete, keep })
+        delete.extend(found.control.clone().filter(|_| listed.is_none()));
+        Ok(Plan { offsets: Vec::new(), unmoved: Vec::new(), delete, keep })
     }
 }

@@ -8,12 +8,13 @@ use super::{Operator, Progress};
 use crate::cluster::{Cluster, Result};
 use crate::group::{Roster, read_reports};
 use crate::metadata::{InstanceMetadata, Metadata};
+use crate::offsets;
 use crate::start::persist;
 
 /// An application, by its group, its control topic and its offsets.
 #[derive(Debug, Serialize)]
 pub struct Status {
-    /// `running`, `rebalancing` or `stopped`.
+    /// `running`, `rebalancing`, `stopped`, or `unknown` for a kind of group that cannot be seen.
     pub state: &'static str,
     /// The members that have reported.
     pub instances: Vec<InstanceMetadata>,
@@ -46,8 +47,9 @@ impl Operator {
 
     async fn try_status(&self, progress: Progress<'_>) -> Result<Status> {
         let (cluster, id) = (&self.cluster, self.id());
-        let reports = read_reports(cluster, &self.config, id).await?;
-        let (group, offsets) = (cluster.group().await?, cluster.offsets_of(id).await?);
+        let reports = read_reports(cluster, &self.config, id).await?.into_iter();
+        let reports = Roster::from_iter(reports.filter_map(|(member, it)| Some((member, it.ok()?))));
+        let (offsets, group) = (cluster.offsets_of(id).await?, cluster.group().await?);
         if reports.is_empty() && group.members.is_empty() && offsets.is_empty() {
             return Err(self.unknown());
         }
@@ -56,13 +58,14 @@ impl Operator {
         let (partitions, mut inputs) = (self.partitions(&topics).await?, Vec::new());
         for at in &partitions {
             let (extent, committed) = (cluster.extent(at).await?, offsets.get(at).copied());
-            let lag = (extent.end - committed.unwrap_or(0).max(extent.start)).max(0);
+            let lag = offsets::lag(&extent, committed.unwrap_or(0));
             let (topic, partition) = (at.topic.to_string(), at.partition);
             inputs.push(Input { topic, partition, committed, end: extent.end, lag });
             progress(inputs.len(), partitions.len());
         }
         let roster = Roster::from_iter(reports.into_iter().filter(|(member, _)| group.has(member)));
         let state = match (group.members.is_empty(), group.stable) {
+            (true, _) if !group.exists && !offsets.is_empty() => "unknown",
             (true, _) => "stopped",
             (false, true) => "running",
             (false, false) => "rebalancing",

@@ -1,6 +1,9 @@
 //! The status page, and the figures that its script asks for each second.
 
+mod lags;
+
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::header;
@@ -8,13 +11,13 @@ use axum::response::Html;
 use axum::routing::get;
 use axum::{Json, Router};
 use futures::future::join_all;
-use millbeck_core::{TaskId, TopicPartition};
+use millbeck_core::TaskId;
 use millbeck_processor::topology::Picture;
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
+use self::lags::{Lag, Lags};
 use crate::handle::Handle;
-use crate::instance::Instance;
 use crate::metadata::InstanceMetadata;
 use crate::progress::RestoreProgress;
 use crate::registry::Sight;
@@ -44,22 +47,15 @@ struct Figures {
     restores: Vec<RestoreProgress>,
 }
 
-#[derive(Serialize)]
-struct Lag {
-    topic: String,
-    partition: u32,
-    committed: i64,
-    lag: Option<i64>,
-}
-
 pub(crate) fn router<S: Clone + Send + Sync + 'static>(handle: Handle) -> Router<S> {
     let page = async || ([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(PAGE));
+    let lags = Arc::new(Lags::new(&handle.instance.config));
     let figures =
-        async move || ([(header::CACHE_CONTROL, "no-store")], Json(gather(&handle).await));
+        async move || ([(header::CACHE_CONTROL, "no-store")], Json(gather(&handle, &lags).await));
     Router::new().route("/status", get(page)).route("/status.json", get(figures))
 }
 
-async fn gather(handle: &Handle) -> Figures {
+async fn gather(handle: &Handle, lags: &Lags) -> Figures {
     let (instance, deadline) = (&*handle.instance, Instant::now() + PATIENCE);
     let visits = handle.tasks().into_iter().map(|task| async move {
         let look = |sight: Sight<'_>| (sight.received.to_vec(), sight.inputs.to_vec());
@@ -72,7 +68,7 @@ async fn gather(handle: &Handle) -> Figures {
         committed.extend(inputs);
     }
     let millis = instance.now().as_millis();
-    let inputs = lags(instance, committed).await;
+    let inputs = lags.of(committed).await;
     Figures {
         application: instance.config.application_id().into(),
         state: format!("{:?}", handle.state()),
@@ -85,16 +81,3 @@ async fn gather(handle: &Handle) -> Figures {
     }
 }
 
-async fn lags(instance: &Instance, mut committed: Vec<(TopicPartition, i64)>) -> Vec<Lag> {
-    let (deadline, mut lags) = (Instant::now() + PATIENCE, Vec::new());
-    committed.sort();
-    for (at, committed) in committed {
-        let extent = match Instant::now() < deadline {
-            true => timeout_at(deadline, instance.cluster.extent(&at)).await.ok(),
-            false => None,
-        };
-        let lag = extent.and_then(Result::ok).map(|extent| (extent.end - committed).max(0));
-        lags.push(Lag { topic: at.topic.to_string(), partition: at.partition, committed, lag });
-    }
-    lags
-}

@@ -145,6 +145,11 @@ impl Layout {
         }
     }
 
+    /// Its kind, as far as that shapes its changelog's records.
+    pub fn logged_kind(&self) -> &'static str {
+        if self.shape == Shape::KeyValue && self.indexed { "timers" } else { self.kind() }
+    }
+
     /// With plain values.
     pub fn plain(shape: Shape) -> Self {
         Self { shape, timestamped: false, ttl: None, indexed: false }

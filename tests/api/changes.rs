@@ -62,6 +62,7 @@ fn each_change_that_loses_state_is_told() {
     for (before, after, told) in [
         (&plain, with(StoreBuilder::key_value("sums", Utf8, I64)), "is gone"),
         (&plain, windows(1, 5), "was a key-value store, and is now a window store"),
+        (&plain, with(StoreBuilder::timers("counts", Utf8, I64)), "is now a timers store"),
         (&plain, with(unlogged()), "was restored from a changelog, and is now from nothing"),
         (&with(unlogged()), plain.clone(), "was restored from nothing"),
         (&with(unlogged()), with(unlogged().in_memory()), "has no changelog"),

@@ -72,7 +72,7 @@ impl Kept {
         let window = if let Shape::Window { size, .. } = layout.shape { Some(size) } else { None };
         let keeps = layout.retention().or(layout.ttl.map(|ttl| ttl.span()));
         Self {
-            kind: layout.kind().into(),
+            kind: layout.logged_kind().into(),
             layout: layout.to_string(),
             window_ms: window.as_ref().map(Duration::as_millis),
             keeps_ms: keeps.as_ref().map(Duration::as_millis),

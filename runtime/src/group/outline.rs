@@ -20,7 +20,7 @@ struct Part {
 }
 
 fn kind(store: &StorePlan) -> String {
-    let kind = store.layout.kind();
+    let kind = store.layout.logged_kind();
     match &store.backing {
         Backing::Changelog(_) => kind.into(),
         Backing::None => format!("{kind}, unlogged"),

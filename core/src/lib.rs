@@ -13,6 +13,7 @@ mod record;
 pub mod serdes;
 mod time;
 mod topic;
+mod versioned;
 
 pub use batch::{Batch, RawRecord};
 pub use drops::{DropReason, Drops};
@@ -24,3 +25,4 @@ pub use record::{AnyRecord, Record};
 pub use serdes::{Codec, Serde};
 pub use time::Timestamp;
 pub use topic::Topic;
+pub use versioned::{OtherFormat, read_versioned};

@@ -3,10 +3,10 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use millbeck_core::{Error, ErrorKind, TaskId};
+use millbeck_core::{OtherFormat, Error, ErrorKind, TaskId};
 
 use crate::gate::Gate;
-use crate::mark::{FORMAT_VERSION, Marks, OtherFormat};
+use crate::mark::{FORMAT_VERSION, Marks, NEWER_FORMAT};
 
 /// A folder of our own, so that Java's files for the same application can stay beside it.
 pub(crate) const FOLDER: &str = "millbeck";
@@ -32,10 +32,9 @@ impl StateDirectory {
         let format = path.join(FORMAT_FILE);
         let found =
             fs::read_to_string(&format).ok().and_then(|text| text.trim().parse::<u32>().ok());
-        if let Some(other) = found.filter(|&other| other != FORMAT_VERSION) {
-            let message =
-                format!("cannot use the state directory {path:?}: {}", OtherFormat(other));
-            return Err(Error::new(ErrorKind::Storage, message).advise(OtherFormat::ADVICE));
+        if let Err(other) = OtherFormat::check(found.unwrap_or(FORMAT_VERSION), FORMAT_VERSION) {
+            let message = format!("cannot use the state directory {path:?}: {other}");
+            return Err(Error::new(ErrorKind::Storage, message).advise(NEWER_FORMAT));
         }
         let mut folders = fs::DirBuilder::new();
         // The default state.dir is in the system's temporary directory, which everyone can read.

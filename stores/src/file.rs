@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, bail};
-use millbeck_core::{Error, ErrorKind, catch_panic};
+use millbeck_core::{OtherFormat, Error, ErrorKind, catch_panic};
 use redb::{
     Database, ReadOnlyTable, ReadTransaction, ReadableDatabase, ReadableTable, Table,
     TableDefinition, TableError, TableHandle, WriteTransaction,
@@ -17,7 +17,7 @@ use redb::{
 use crate::base::{Base, split_segment};
 use crate::gate::{Gate, Gated};
 use crate::layer::Write;
-use crate::mark::{FORMAT_VERSION, OtherFormat, read_bookmark};
+use crate::mark::{FORMAT_VERSION, NEWER_FORMAT, read_bookmark};
 use crate::storage::{Saved, StoreCheckpoint};
 
 const FORMAT: TableDefinition<(), u32> = TableDefinition::new("format");
@@ -101,13 +101,14 @@ impl TaskFile {
             attempt()
         });
         opened.map_err(|cause| {
-            let advice = if cause.is::<OtherFormat>() {
-                OtherFormat::ADVICE
-            } else {
-                "Check the permissions and the free space of state.dir"
+            let (kind, advice) = match cause.downcast_ref() {
+                Some(redb::Error::DatabaseAlreadyOpen) => {
+                    (ErrorKind::Unavailable, "End the `millbeck inspect` that has it open")
+                }
+                _ if cause.is::<OtherFormat>() => (ErrorKind::Storage, NEWER_FORMAT),
+                _ => (ErrorKind::Storage, "Check the permissions and the free space of state.dir"),
             };
-            let error = Error::new(ErrorKind::Storage, format!("cannot open {path:?}"));
-            error.caused_by(cause).advise(advice)
+            Error::new(kind, format!("cannot open {path:?}")).caused_by(cause).advise(advice)
         })
     }
 
@@ -247,10 +248,7 @@ pub(crate) fn check_format(database: &impl ReadableDatabase) -> Result<()> {
         };
         Ok(table.get(())?.map(|version| version.value()))
     };
-    match read()? {
-        Some(version) if version != FORMAT_VERSION => bail!(OtherFormat(version)),
-        _ => Ok(()),
-    }
+    Ok(OtherFormat::check(read()?.unwrap_or(FORMAT_VERSION), FORMAT_VERSION)?)
 }
 
 pub(crate) fn existing<T>(table: Result<T, TableError>) -> Result<Option<T>, TableError> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, catch_panic};
+use millbeck_core::{OtherFormat, Error, ErrorKind, TaskId, Timestamp, catch_panic};
 use redb::{
     Database, DatabaseError, ReadOnlyTable, ReadableDatabase, ReadableTable, ReadableTableMetadata,
 };
@@ -15,7 +15,7 @@ use tempfile::NamedTempFile;
 use crate::directory::{FOLDER, FORMAT_FILE};
 use crate::file::{BOOKMARKS, Bytes, check_format, existing, segments_of};
 use crate::layout::{LASTING_SEGMENT, Layout, Shape, Ttl};
-use crate::mark::{Mark, OtherFormat, read_bookmark};
+use crate::mark::{Mark, read_bookmark};
 
 const CACHE_BYTES: usize = 16 << 20;
 

@@ -1,30 +1,17 @@
 //! What is saved with a store's data, to say what that data is.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
-use anyhow::{Result, bail};
-use millbeck_core::Timestamp;
+use anyhow::Result;
+use millbeck_core::{Timestamp, read_versioned};
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Progress;
 
 /// Of a task's file and of a bookmark alike.
 pub(crate) const FORMAT_VERSION: u32 = 1;
-
-#[derive(Debug)]
-pub(crate) struct OtherFormat(pub u32);
-
-impl OtherFormat {
-    pub const ADVICE: &str =
-        "Run the newer Millbeck that wrote it, or delete it to rebuild it from the changelog";
-}
-
-impl fmt::Display for OtherFormat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "its format is version {}, and this Millbeck reads {FORMAT_VERSION}", self.0)
-    }
-}
+pub(crate) const NEWER_FORMAT: &str =
+    "Run the newer Millbeck that wrote it, or delete it to rebuild it from the changelog";
 
 /// Where a store's committed data stands in its log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,14 +47,6 @@ pub(crate) fn write_bookmark(mark: Option<&Mark>, progress: Progress) -> String 
 }
 
 pub(crate) fn read_bookmark(text: &str) -> Result<(Option<Mark>, Progress)> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
-    let Versioned { version } = serde_json::from_str(text)?;
-    if version != FORMAT_VERSION {
-        bail!(OtherFormat(version));
-    }
-    let Bookmark { mark, time, sequence, .. } = serde_json::from_str(text)?;
+    let Bookmark { mark, time, sequence, .. } = read_versioned(text.as_bytes(), FORMAT_VERSION)?;
     Ok((mark, Progress { time: Timestamp::from_millis(time), sequence }))
 }

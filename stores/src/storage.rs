@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use millbeck_core::{Error, ErrorKind, TaskId, catch_panic};
+use millbeck_core::{OtherFormat, Error, ErrorKind, TaskId, catch_panic};
 
 use crate::backend::{Backend, OpenBackend, StorePart, Update};
 use crate::base::{Base, split_segment};
@@ -11,7 +11,7 @@ use crate::directory::StateDirectory;
 use crate::file::{FileOptions, TaskFile};
 use crate::layer::{Layer, Write};
 use crate::layout::Progress;
-use crate::mark::{Mark, OtherFormat, read_bookmark};
+use crate::mark::{Mark, NEWER_FORMAT, read_bookmark};
 use crate::spec::{Home, StoreSpec};
 
 pub(crate) struct StoreCheckpoint {
@@ -140,7 +140,7 @@ fn saved_in(backend: &Arc<dyn Backend>, bookmark: Option<&str>) -> Result<Saved>
 
 fn backend_failed(doing: &str, spec: &StoreSpec, cause: anyhow::Error) -> Error {
     let advice = if cause.is::<OtherFormat>() {
-        OtherFormat::ADVICE
+        NEWER_FORMAT
     } else {
         "Mend the backend or empty it, and restart: the changelog has all committed data"
     };

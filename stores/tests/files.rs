@@ -241,3 +241,14 @@ fn the_directory_has_one_user_at_a_time() {
     drop(first);
     StateDirectory::lock(directory.path(), "app").unwrap();
 }
+
+#[test]
+fn a_file_that_a_reader_has_open_is_waited_for() {
+    let folder = Folder::with_sample();
+    let reader = redb::ReadOnlyDatabase::open(folder.file()).unwrap();
+    let error = folder.open_as(Shape::KeyValue, true).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+    drop(reader);
+    folder.open();
+    assert!(!folder.is_set_aside());
+}

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use millbeck_core::{Error, ErrorKind};
+use millbeck_core::{Error, ErrorKind, read_versioned};
 use millbeck_stores::{Home, Shape};
 use serde::{Deserialize, Serialize};
 
@@ -165,20 +165,6 @@ impl Snapshot {
             repartitions: repartitions.collect(),
         }
     }
-
-    fn read(text: &str) -> anyhow::Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        let text = text.trim_start_matches('\u{feff}');
-        let Versioned { version } = serde_json::from_str(text)?;
-        anyhow::ensure!(
-            version == FORMAT_VERSION,
-            "its format is version {version}, and this Millbeck reads {FORMAT_VERSION}"
-        );
-        Ok(serde_json::from_str(text)?)
-    }
 }
 
 impl Topology {
@@ -193,7 +179,8 @@ impl Topology {
     /// cannot see a change of serde, or of what a processor does. It fails on text that is not a
     /// [`snapshot`](Self::snapshot).
     pub fn losses_since(&self, snapshot: &str) -> Result<Vec<StateLoss>, Error> {
-        let before = Snapshot::read(snapshot).map_err(|cause| {
+        let json = snapshot.trim_start_matches('\u{feff}').as_bytes();
+        let before: Snapshot = read_versioned(json, FORMAT_VERSION).map_err(|cause| {
             Error::new(ErrorKind::Topology, "cannot read a topology's snapshot")
                 .caused_by(cause)
                 .advise("Pass what `Topology::snapshot` gave")

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millbeck_core::TaskId;
+use millbeck_core::{TaskId, read_versioned};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -71,16 +71,7 @@ pub(super) fn decode<T: DeserializeOwned>(
     bytes: &[u8],
     topic_id: u128,
 ) -> anyhow::Result<Option<T>> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
-    let Versioned { version } = serde_json::from_slice(bytes)?;
-    anyhow::ensure!(
-        version == FORMAT_VERSION,
-        "its format is version {version}, and this Millbeck reads {FORMAT_VERSION}"
-    );
-    let envelope: Envelope<T> = serde_json::from_slice(bytes)?;
+    let envelope: Envelope<T> = read_versioned(bytes, FORMAT_VERSION)?;
     Ok((envelope.topic_id == text(topic_id)).then_some(envelope.body))
 }
 

@@ -1,4 +1,4 @@
-use std::ops::Bound;
+use std::ops::{Bound, RangeBounds};
 
 use smallvec::SmallVec;
 
@@ -51,6 +51,21 @@ impl KeyRange {
             Bound::Unbounded => None,
         };
         Self { start, end }
+    }
+
+    pub fn encoded<K, E>(
+        range: impl RangeBounds<K>,
+        encode: impl Fn(&K) -> Result<Vec<u8>, E>,
+    ) -> Result<Self, E> {
+        let bound = |bound| {
+            Ok(match bound {
+                Bound::Included(key) => Bound::Included(encode(key)?),
+                Bound::Excluded(key) => Bound::Excluded(encode(key)?),
+                Bound::Unbounded => Bound::Unbounded,
+            })
+        };
+        let (start, end) = (bound(range.start_bound())?, bound(range.end_bound())?);
+        Ok(Self::between(start.as_ref().map(Vec::as_slice), end.as_ref().map(Vec::as_slice)))
     }
 
     pub fn prefix(prefix: &[u8]) -> Self {

@@ -49,6 +49,12 @@ impl<K: Send + 'static, V: Send + 'static> Codec<K, V> {
         encode(&*self.key, key, buffer).context("the key")
     }
 
+    /// Encodes a key that may not be null.
+    #[inline]
+    pub fn encode_store_key<'a>(&self, key: &K, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]> {
+        self.encode_key(key, buffer)?.context("a store's key cannot be null")
+    }
+
     /// Encodes a value into `buffer`, unless it is null.
     #[inline]
     pub fn encode_value<'a>(&self, value: &V, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>> {

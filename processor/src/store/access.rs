@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::cell::{OnceCell, RefCell};
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -177,7 +177,7 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
     ) -> Result<Option<T>> {
         let (codec, access) = self.parts()?;
         let [buffer, _] = &mut *access.tools.buffers.borrow_mut();
-        let key = encode_key(codec, key, buffer)?;
+        let key = codec.encode_store_key(key, buffer)?;
         let decode = |bytes: &[u8]| codec.value.deserialize(bytes);
         let found = access.read(|store| find(store, key, access.now, &decode))?;
         found.transpose().map_err(|cause| access.undecodable(cause))
@@ -194,7 +194,7 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
         let (codec, access) = self.0.as_mut().context(NOT_ATTACHED)?;
         let Held::Own(store) = &mut access.held else { bail!("a global store is read-only") };
         let [key_buffer, value_buffer] = &mut *access.tools.buffers.borrow_mut();
-        let key = encode_key(codec, key, key_buffer)?;
+        let key = codec.encode_store_key(key, key_buffer)?;
         let value =
             value.map(|value| codec.encode_value(value, value_buffer)).transpose()?.flatten();
         let size = store.spec().logged_size(key, value);
@@ -211,28 +211,11 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
 
     pub fn key(&self, key: &K) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        encode_key(self.parts()?.0, key, &mut bytes)?;
+        self.parts()?.0.encode_store_key(key, &mut bytes)?;
         Ok(bytes)
     }
 
     pub fn keys(&self, range: impl RangeBounds<K>) -> Result<KeyRange> {
-        let encode = |bound: Bound<&K>| -> Result<Bound<Vec<u8>>> {
-            Ok(match bound {
-                Bound::Included(key) => Bound::Included(self.key(key)?),
-                Bound::Excluded(key) => Bound::Excluded(self.key(key)?),
-                Bound::Unbounded => Bound::Unbounded,
-            })
-        };
-        let (start, end) = (encode(range.start_bound())?, encode(range.end_bound())?);
-        Ok(KeyRange::between(start.as_ref().map(Vec::as_slice), end.as_ref().map(Vec::as_slice)))
+        KeyRange::encoded(range, |key| self.key(key))
     }
-}
-
-#[inline]
-fn encode_key<'a, K: Send + 'static, V: Send + 'static>(
-    codec: &Codec<K, V>,
-    key: &K,
-    buffer: &'a mut Vec<u8>,
-) -> Result<&'a [u8]> {
-    codec.encode_key(key, buffer)?.context("a store's key cannot be null")
 }

@@ -1,6 +1,6 @@
 //! The typed reads of each kind of store. They are those that a processor has.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 
 use anyhow::Context as _;
 use millbeck_core::serdes::Pending;
@@ -58,10 +58,7 @@ struct Typed<'a, S, K, V> {
 
 impl<S, K: Send + 'static, V: Send + 'static> Typed<'_, S, K, V> {
     fn key(&self, key: &K) -> Result<Bytes> {
-        let encode = || {
-            let key = self.codec.encode_key(key, &mut Vec::new())?.map(<[u8]>::to_vec);
-            key.context("a store's key cannot be null")
-        };
+        let encode = || Ok(self.codec.encode_store_key(key, &mut Vec::new())?.to_vec());
         let bad = |cause| {
             refused(format!("cannot encode a key of the store {:?}", self.query.store.name))
                 .caused_by(cause)
@@ -70,16 +67,7 @@ impl<S, K: Send + 'static, V: Send + 'static> Typed<'_, S, K, V> {
     }
 
     fn keys(&self, range: impl RangeBounds<K>) -> Result<Keys> {
-        let encode = |bound: Bound<&K>| -> Result<Bound<Vec<u8>>> {
-            Ok(match bound {
-                Bound::Included(key) => Bound::Included(self.key(key)?.0),
-                Bound::Excluded(key) => Bound::Excluded(self.key(key)?.0),
-                Bound::Unbounded => Bound::Unbounded,
-            })
-        };
-        let (start, end) = (encode(range.start_bound())?, encode(range.end_bound())?);
-        Ok(KeyRange::between(start.as_ref().map(Vec::as_slice), end.as_ref().map(Vec::as_slice))
-            .into())
+        Ok(KeyRange::encoded(range, |key| self.key(key).map(|it| it.0))?.into())
     }
 
     /// Each row's value, with what `head` makes of its key.

@@ -83,7 +83,9 @@ pub async fn run(
     let reset = Reset {
         target: options.to.target(),
         input_topics: options.input_topics.into_iter().collect(),
-        internal_topics: options.internal_topics.map(|listed| listed.into_iter().filter(|it| it != "none").collect()),
+        internal_topics: options
+            .internal_topics
+            .map(|listed| listed.into_iter().filter(|it| it != "none").collect()),
     };
     let plan = operator.plan(&reset, &progress("Finding offsets")).await?;
     if !screen.json {

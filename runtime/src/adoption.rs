@@ -13,7 +13,7 @@ use crate::blocking::thread_gone;
 use crate::cluster::{self, Cluster, Purpose, Result};
 use crate::config::Config;
 use crate::layout::{control_topic, control_topic_of};
-use crate::start::persist;
+use crate::retry::persist;
 use crate::topics::Topics;
 
 pub(crate) const CHANGELOG: &str = "-changelog";

@@ -17,7 +17,8 @@ use crate::group::Duties;
 use crate::handle::Handle;
 use crate::instance::Instance;
 use crate::pace::Pace;
-use crate::start::{admit, enter, persist};
+use crate::retry::persist;
+use crate::start::{admit, enter};
 use crate::{copies, globals};
 
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);

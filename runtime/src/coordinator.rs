@@ -16,9 +16,10 @@ use crate::crew::Crew;
 use crate::globals::Globals;
 use crate::group::Membership;
 use crate::instance::Instance;
+use crate::purge::purge;
 use crate::round::crashed;
 use crate::state::{self, State};
-use crate::{copies, group, meters, topics};
+use crate::{copies, group, meters};
 
 /// Leaving starts a rebalance, during which nobody can lock a task. So an instance stays until the
 /// others have its tasks, or for this long.
@@ -78,7 +79,7 @@ impl Coordinator {
             never = attend => match never {},
             never = copies::tend(&instance) => match never {},
             never = meters::sample(&instance) => match never {},
-            never = topics::purge(&instance) => match never {},
+            never = purge(&instance) => match never {},
         };
         instance.close();
         let attended = attending.as_mut().output_mut().map_or(Ok(()), |outcome| outcome.clone());

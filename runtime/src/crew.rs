@@ -14,12 +14,12 @@ use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use crate::actor::Local;
-use crate::backoff::Backoff;
 use crate::checkpoint::{Budget, Checkpoints};
 use crate::cluster::{Result, evicted, is_transient};
 use crate::copies;
 use crate::group::{Membership, Term};
 use crate::instance::Instance;
+use crate::retry::Backoff;
 use crate::round::{Event, Order, Role, Round, Trouble, crashed};
 use crate::topics::Topics;
 
@@ -43,13 +43,13 @@ impl Crew {
 
     /// Works until the application is closing, or an error that does not pass.
     pub async fn work(&mut self) -> Result<()> {
-        let mut backoff = None;
+        let mut backoff = Backoff::default();
         while !self.instance.is_closing() {
             match self.round().await {
                 Err(error) if is_transient(&error) && !self.instance.is_closing() => {
                     tracing::warn!("going back to the last commit: {error}");
-                    let pause = backoff.insert(Backoff::after(backoff, &self.instance.config));
-                    unless_closed(&self.instance, sleep_until(pause.until)).await;
+                    let until = backoff.pause(&self.instance.config);
+                    unless_closed(&self.instance, sleep_until(until)).await;
                 }
                 // Instances that close together start rebalances, which can refuse a last commit.
                 Err(error) if error.kind() == ErrorKind::Fenced => {
@@ -183,7 +183,7 @@ impl Crew {
         for (task, role) in here.filter_map(|task| Some((task, wanted(task)?))) {
             if round.role(task).is_none() && !self.closing.contains(&task) {
                 let local = self.idle.remove(&task).unwrap_or_else(|| self.new_local(task));
-                let pause = self.restarts.get(&task).map(|backoff| backoff.until);
+                let pause = self.restarts.get(&task).and_then(|backoff| backoff.until);
                 round.hire(task, role, local, pause.filter(|&until| until > Instant::now()));
             }
         }
@@ -224,8 +224,7 @@ impl Crew {
             match task.filter(|_| failure.restart) {
                 Some(task) => {
                     tracing::warn!("restarting a task: {}", failure.error);
-                    let earlier = self.restarts.get(&task).copied();
-                    self.restarts.insert(task, Backoff::after(earlier, &self.instance.config));
+                    self.restarts.entry(task).or_default().pause(&self.instance.config);
                 }
                 None if is_transient(&failure.error) => outcome = outcome.and(Err(failure.error)),
                 None => return Err(failure.error),

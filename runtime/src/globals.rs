@@ -6,12 +6,12 @@ use std::sync::Arc;
 use millbeck_core::{Error, ErrorKind, TopicPartition};
 use millbeck_stores::TaskState;
 
-use crate::backoff::Backoff;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{Consumer, Purpose, Result, is_transient};
 use crate::follow::{Follower, Stores, Trail};
 use crate::instance::Instance;
 use crate::restore::{Restore, Tail};
+use crate::retry::Backoff;
 use crate::topics::Topics;
 
 pub(crate) struct Globals {
@@ -90,14 +90,14 @@ impl Globals {
             self.instance.globals_loaded.send_replace(true);
             return std::future::pending().await;
         }
-        let mut backoff = None;
+        let mut backoff = Backoff::default();
         loop {
             let Err(error) = self.load_and_follow().await;
             if !is_transient(&error) {
                 return error;
             }
             tracing::warn!("the global stores will try again: {error}");
-            let until = backoff.insert(Backoff::after(backoff, &self.instance.config)).until;
+            let until = backoff.pause(&self.instance.config);
             tokio::time::sleep_until(until).await;
         }
     }

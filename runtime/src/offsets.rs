@@ -1,5 +1,7 @@
 //! A position as a committed offset, with its partition time and its task's memos in Kafka Streams' metadata.
 
+use std::ops::Range;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use millbeck_core::Timestamp;
@@ -62,7 +64,7 @@ pub fn fuzz_offset_metadata(bytes: &[u8]) {
 }
 
 /// The offsets of a partition that are there and have not been committed.
-pub(crate) fn lag(extent: &std::ops::Range<i64>, committed: i64) -> i64 {
+pub(crate) fn lag(extent: &Range<i64>, committed: i64) -> i64 {
     (extent.end - committed.max(extent.start)).max(0)
 }
 

@@ -9,13 +9,14 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use crate::application::Application;
-use crate::cluster::{Group, Member, is_transient};
+use crate::cluster::{Group, Member};
 use crate::config::Config;
 use crate::copies::{self, Logs};
 use crate::globals;
 use crate::handle::Handle;
 use crate::instance::Instance;
 use crate::restore::Tail;
+use crate::retry::unless_transient;
 use crate::start::enter;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -215,16 +216,6 @@ async fn visible_group(Instance { cluster, config, .. }: &Instance) -> Result<Gr
         Error::new(ErrorKind::Config, message)
             .advise("Call `go_live` once Kafka Streams has been stopped, without `vacated`")
     })
-}
-
-fn unless_transient<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
-    match answer {
-        Err(error) if is_transient(&error) => {
-            tracing::debug!("asking again: {error}");
-            Ok(None)
-        }
-        answer => answer.map(Some),
-    }
 }
 
 #[cfg(test)]

@@ -8,11 +8,11 @@ use tokio::sync::watch;
 use tokio::time::sleep_until;
 
 use crate::actor::{Local, Stage};
-use crate::backoff::Backoff;
 use crate::cluster::{Result, is_transient};
 use crate::copies;
 use crate::follow::{Follower, Stores, Trail};
 use crate::restore::{Restore, Tail};
+use crate::retry::Backoff;
 use crate::round::{Order, ordered};
 
 /// Follows until it is ordered to stop. A fault that passes is no reason for the tasks here to stop.
@@ -23,7 +23,7 @@ pub(crate) async fn run(
     orders: watch::Receiver<Order>,
 ) {
     let work = async {
-        let mut backoff = None;
+        let mut backoff = Backoff::default();
         loop {
             let Err(error) = follow(stage, id, local).await;
             if !is_transient(&error) {
@@ -31,8 +31,7 @@ pub(crate) async fn run(
             }
             tracing::warn!("a standby will try again: {error}");
             copies::note(&stage.instance, id, &local.state, false);
-            sleep_until(backoff.insert(Backoff::after(backoff, &stage.instance.config)).until)
-                .await;
+            sleep_until(backoff.pause(&stage.instance.config)).await;
         }
     };
     tokio::select! {

@@ -1,35 +1,15 @@
 //! The steps on the cluster with which an instance starts: first those that only read.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use millbeck_processor::topology::Topology;
-use tokio::time::{Instant, sleep};
 
 use crate::adoption;
-use crate::cluster::{Cluster, Member, Result, is_transient};
+use crate::cluster::{Cluster, Member, Result};
 use crate::config::Config;
 use crate::layout::control_topic;
+use crate::retry::persist;
 use crate::topics::Topics;
-
-const RETRY_INTERVAL: Duration = Duration::from_millis(200);
-
-/// Tries again after faults that pass, for about `start.timeout.ms`.
-pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
-    config: &Config,
-    attempt: impl Fn() -> F,
-) -> Result<T> {
-    let deadline = Instant::now() + config.start_timeout;
-    loop {
-        match attempt().await {
-            Err(error) if is_transient(&error) && Instant::now() < deadline => {
-                tracing::debug!("trying again: {error}")
-            }
-            outcome => return outcome,
-        }
-        sleep(RETRY_INTERVAL).await;
-    }
-}
 
 /// Makes every check that can refuse a start. It writes nothing, so the next start is refused too.
 pub(crate) async fn admit(

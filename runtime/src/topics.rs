@@ -1,7 +1,6 @@
-//! The application's topics on the cluster: created, validated, watched and purged.
+//! The application's topics on the cluster: created, validated and watched.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,10 +14,9 @@ use crate::cluster::{
 use crate::config::Config;
 use crate::instance::Instance;
 use crate::layout::{Counts, InternalTopic, Layout, control_topic, internal_names, named_topics};
-use crate::round::Role;
 
-const RESET_ADVICE: &str = "State is spread by partition count. Go back to the old count, or delete the internal topics and \
-                            the state directory and process the input again";
+const RESET_ADVICE: &str = "State is spread by partition count. Go back to the old count, or stop every instance \
+                            and run `millbeck reset` to process the input again";
 
 type Found = BTreeMap<String, TopicInfo>;
 
@@ -319,38 +317,6 @@ fn check_settings(
                 .advise("Raise the topic's setting, or a restore would miss records"))
         }
         None => Ok(()),
-    }
-}
-
-/// Keeps deleting the repartition records that this instance's tasks have committed.
-pub(crate) async fn purge(instance: &Instance) -> Infallible {
-    let mut purged = Vec::new();
-    loop {
-        sleep(instance.config.purge_interval.max(Duration::from_millis(100))).await;
-        let (layout, tasks) = (instance.layout(), instance.registry.live(Role::Active));
-        let tasks = tasks.into_iter().filter(|&task| layout.has(task));
-        let inputs = tasks.flat_map(|task| layout.inputs_of(task));
-        let partitions: Vec<TopicPartition> =
-            inputs.filter(|(topic, _)| topic.repartition).map(|(_, at)| at).collect();
-        if partitions.is_empty() {
-            continue;
-        }
-        let attempt = async {
-            let committed = instance.cluster.committed(partitions.clone()).await?;
-            let before: Vec<_> = partitions
-                .iter()
-                .zip(committed)
-                .filter_map(|(at, done)| Some((at.clone(), done?.offset)))
-                .collect();
-            if before != purged {
-                instance.cluster.delete_records(before.clone()).await?;
-                purged = before;
-            }
-            Ok::<_, Error>(())
-        };
-        if let Err(error) = attempt.await {
-            tracing::warn!("the repartition topics were not purged this time: {error}");
-        }
     }
 }
 

@@ -3,7 +3,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use millbeck_core::{OtherFormat, Error, ErrorKind, TaskId};
+use millbeck_core::{Error, ErrorKind, OtherFormat, TaskId};
 
 use crate::gate::Gate;
 use crate::mark::{FORMAT_VERSION, Marks, NEWER_FORMAT};

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Result, bail};
-use millbeck_core::{OtherFormat, Error, ErrorKind, catch_panic};
+use anyhow::Result;
+use millbeck_core::{Error, ErrorKind, OtherFormat, catch_panic};
 use redb::{
     Database, ReadOnlyTable, ReadTransaction, ReadableDatabase, ReadableTable, Table,
     TableDefinition, TableError, TableHandle, WriteTransaction,

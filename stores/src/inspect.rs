@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use millbeck_core::{OtherFormat, Error, ErrorKind, TaskId, Timestamp, catch_panic};
+use millbeck_core::{Error, ErrorKind, OtherFormat, TaskId, Timestamp, catch_panic};
 use redb::{
     Database, DatabaseError, ReadOnlyTable, ReadableDatabase, ReadableTable, ReadableTableMetadata,
 };

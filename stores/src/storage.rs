@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use millbeck_core::{OtherFormat, Error, ErrorKind, TaskId, catch_panic};
+use millbeck_core::{Error, ErrorKind, OtherFormat, TaskId, catch_panic};
 
 use crate::backend::{Backend, OpenBackend, StorePart, Update};
 use crate::base::{Base, split_segment};

@@ -48,7 +48,7 @@ impl StorePlan {
     /// The changelog's name, if there is one.
     pub fn changelog_topic(&self, application_id: &str) -> Option<String> {
         let logged = matches!(self.backing, Backing::Changelog(_));
-        logged.then(|| format!("{application_id}-{}-changelog", self.name))
+        logged.then(|| crate::topology::changelog_topic(application_id, &self.name))
     }
 
     /// The user's topic that fills the store, if one does.

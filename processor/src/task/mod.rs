@@ -3,72 +3,37 @@
 
 mod calls;
 mod dead_letter;
+mod epoch;
 pub(crate) mod flow;
 pub(crate) mod input;
 mod memos;
 pub(crate) mod output;
 pub(crate) mod pipeline;
+mod settings;
+mod time;
 #[cfg(feature = "opentelemetry")]
 pub(crate) mod trace;
 
 use std::mem;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use millbeck_core::{
     DropReason, Drops, Error, ErrorKind, TaskId, Timestamp, TopicPartition, catch_panic,
 };
-use millbeck_stores::{Logged, Now, Stamp, TaskState};
+use millbeck_stores::{Stamp, TaskState};
 
+pub use self::epoch::Epoch;
 use self::flow::{Env, Flow, Halted, Step};
 pub use self::input::{Fetched, Position};
 use self::input::{Input, Wait};
 pub use self::memos::{Memo, RESET_MEMO, Remembered};
 pub use self::output::TopicOutput;
 use self::pipeline::Pipeline;
+pub use self::settings::TaskSettings;
 use crate::asynchronous::Loan;
-use crate::policy::ErrorPolicy;
-use crate::processor::{MAX_CHANGE_ROUNDS, endless_changes};
-use crate::punctuation::{Call, Clock};
+use crate::punctuation::Clock;
 use crate::store::{Access, GlobalState, Tools};
-use crate::topology::{Id, RecordTime, SourcePlan, SubTopology};
-
-/// The part of the configuration that shapes a task's results.
-#[derive(Clone, Debug)]
-pub struct TaskSettings {
-    /// The prefix of internal topics.
-    pub application_id: Arc<str>,
-    /// How long to wait for an input that has no lag. `None` waits for no input, lagging or not.
-    pub max_idle: Option<Duration>,
-    /// Whether stores that ask for a record cache get one.
-    pub record_cache: bool,
-    /// Whether a sink may write a timestamp of 0, which only the test driver can take.
-    pub writes_timestamp_zero: bool,
-    /// The size limit of an output or changelog record.
-    pub max_record_bytes: usize,
-    /// The timestamps of a source that has no extractor of its own.
-    pub record_time: RecordTime,
-    /// What to do about bad records.
-    pub error_policy: ErrorPolicy,
-    /// Where those go that the policy wants as dead letters.
-    pub dead_letter_topic: Option<String>,
-}
-
-impl TaskSettings {
-    /// Kafka Streams' defaults.
-    pub fn new(application_id: &str) -> Self {
-        Self {
-            application_id: application_id.into(),
-            max_idle: Some(Duration::ZERO),
-            record_cache: true,
-            writes_timestamp_zero: false,
-            max_record_bytes: 1 << 20,
-            record_time: RecordTime::default(),
-            error_policy: ErrorPolicy::default(),
-            dead_letter_topic: None,
-        }
-    }
-}
+use crate::topology::{Id, SourcePlan, SubTopology};
 
 /// Why a task cannot go on. Nothing that it did since its last seal may be committed.
 #[derive(Clone, Debug)]
@@ -103,18 +68,6 @@ pub struct Counts {
     pub dead_letters: u64,
     /// Records and writes passed over on purpose.
     pub dropped: Drops,
-}
-
-/// The end of an epoch: what must commit together with all output taken before it.
-pub struct Epoch {
-    /// The output that had not been taken.
-    pub output: Vec<TopicOutput>,
-    /// The records for each changelog.
-    pub changelogs: Vec<(TopicPartition, Logged)>,
-    /// Every input's position, moved or not.
-    pub positions: Vec<(TopicPartition, Position)>,
-    /// What is committed with each of them.
-    pub memos: Remembered,
 }
 
 /// One partition's worth of a sub-topology: its processors, stores and input queues.
@@ -219,27 +172,6 @@ impl Task {
         })
     }
 
-    /// Skips the stream-time ticks that an earlier run has dealt with. If no memo is left for that,
-    /// the last tick comes again, as it does in Java.
-    fn resume_ticks(&mut self) {
-        let Env { timetable, memos, .. } = &mut self.env;
-        self.ticked =
-            timetable.next_due(Clock::Stream).and_then(|_| memos.claim("millbeck.ticked").ok());
-        if let Some(ticked) = self.ticked.and_then(|memo| memos.get(memo)) {
-            timetable.take_due(Clock::Stream, Timestamp::from_millis(ticked));
-        }
-    }
-
-    fn note_ticks(&mut self) {
-        let Env { timetable, memos, stream_time, .. } = &mut self.env;
-        if let (Some(memo), Some(now)) = (self.ticked, *stream_time)
-            && !timetable.has_repeats()
-            && timetable.next_due(Clock::Stream).is_none_or(|due| due > now)
-        {
-            memos.set(memo, now.as_millis());
-        }
-    }
-
     #[inline]
     fn enter(&mut self, node: usize) -> (&mut dyn Step, Flow<'_>) {
         self.env.stage = self.graph.nodes[node].stage;
@@ -270,11 +202,6 @@ impl Task {
         inputs.filter_map(|(partition, input)| input.is_caught_up().then_some(partition))
     }
 
-    /// Whether a call has been put off until before the next record.
-    pub fn is_unfinished(&self) -> bool {
-        self.env.timetable.has_repeats()
-    }
-
     /// Whether a record is waiting until its serde is ready.
     pub fn awaits_serde(&self) -> bool {
         self.env.serde_retry.is_some()
@@ -294,18 +221,6 @@ impl Task {
     /// Hands a hungry input its next stretch.
     pub fn offer(&mut self, input: usize, fetched: Fetched) {
         self.inputs[input].offer(fetched);
-    }
-
-    /// Sets the wall clock, runs the punctuators that are due, and sweeps a little for expired keys.
-    pub fn advance_to(&mut self, now: Timestamp) -> Result<(), Failure> {
-        self.env.now = now;
-        self.env.serde_retry.take_if(|due| *due <= now);
-        self.env.caught_up = !self.has_calls() && self.inputs.iter().all(Input::is_caught_up);
-        self.run(|task| {
-            task.punctuate(Clock::Stream)?;
-            task.punctuate(Clock::Wall)?;
-            task.sweep().map(drop)
-        })
     }
 
     /// Deals with one record: the one with the lowest timestamp, unless an input must be waited
@@ -348,12 +263,6 @@ impl Task {
         })
     }
 
-    fn repeat(&mut self, call: Call) -> Result<(), Halted> {
-        self.call(call)?;
-        self.env.timetable.skip_missed(call.punctuator, self.env.now);
-        self.punctuate(Clock::Stream)
-    }
-
     #[inline]
     fn choose_input(&mut self) -> Option<usize> {
         self.idle_deadline = None;
@@ -375,121 +284,6 @@ impl Task {
         (!lagging && self.idle_deadline.is_none()).then_some(earliest)
     }
 
-    #[inline]
-    fn punctuate(&mut self, clock: Clock) -> Result<(), Halted> {
-        let time = if clock == Clock::Stream { self.env.stream_time } else { Some(self.env.now) };
-        let (Some(time), Some(due)) = (time, self.env.timetable.next_due(clock)) else {
-            return Ok(());
-        };
-        if due <= time && !self.env.timetable.has_repeats() {
-            for call in self.env.timetable.take_due(clock, time) {
-                if clock == Clock::Stream && self.hold_tick(call) {
-                    continue;
-                }
-                if self.env.timetable.has_repeats() {
-                    self.env.timetable.put_off(call);
-                } else {
-                    self.call(call)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn call(&mut self, call: Call) -> Result<(), Halted> {
-        self.env.forget_record();
-        let punctuate = |task: &mut Self| {
-            let (step, mut flow) = task.enter(call.node);
-            step.punctuate(&mut flow, call)?;
-            task.deliver_changes(false)
-        };
-        if self.graph.nodes[call.node].exit_stage() > 0 {
-            self.held_back(punctuate)
-        } else {
-            punctuate(self)
-        }
-    }
-
-    /// One slice for each store that is due, and tells whether any was.
-    fn sweep(&mut self) -> Result<bool, Halted> {
-        let (now, mut swept) = (self.held_back(|task| task.env.clocks()), false);
-        for store in &mut self.env.state.stores {
-            swept |= store.sweep(now).map_err(|error| {
-                self.env.failure = Some(error.in_task(self.env.task).into());
-                Halted
-            })?;
-        }
-        self.env.forget_record();
-        self.deliver_changes(false)?;
-        Ok(swept)
-    }
-
-    #[inline]
-    fn deliver_changes(&mut self, committing: bool) -> Result<(), Halted> {
-        let mut rounds = 0;
-        while let Some(store) =
-            self.env.state.stores.iter().position(|store| store.has_changes(committing))
-            && !(committing && self.env.release_allowance == 0)
-        {
-            rounds += 1;
-            self.deliver_round(committing, (rounds > MAX_CHANGE_ROUNDS).then_some(store))?;
-        }
-        Ok(())
-    }
-
-    fn deliver_round(&mut self, committing: bool, endless: Option<usize>) -> Result<(), Halted> {
-        for node in 0..self.steps.len() {
-            let (step, mut flow) = self.enter(node);
-            if flow.plan().own_stores().any(|own| Some(own) == endless) {
-                return Err(flow.halt(endless_changes()));
-            }
-            step.deliver_changes(&mut flow, committing)?;
-        }
-        Ok(())
-    }
-
-    /// Has the record caches release about `changes`, on the way to a seal, and tells whether they are
-    /// empty. Until they are, the task must be given no input and no time.
-    pub fn release_caches(&mut self, changes: usize) -> Result<bool, Failure> {
-        self.run(|task| {
-            // The first round goes on with what the last slice left.
-            if mem::replace(&mut task.env.release_allowance, changes) == 0 {
-                task.deliver_round(true, None)?;
-            }
-            task.deliver_changes(true)?;
-            Ok(task.env.release_allowance > 0)
-        })
-    }
-
-    /// When, with no new input, the task next has something to do.
-    pub fn next_deadline(&self) -> Option<Timestamp> {
-        let sweeps = self.env.state.stores.iter().map(|store| store.next_sweep());
-        let own =
-            [self.env.timetable.next_due(Clock::Wall), self.idle_deadline, self.env.serde_retry];
-        sweeps.chain(own).flatten().min()
-    }
-
-    /// The task's stream time and wall clock.
-    pub fn clocks(&self) -> Now {
-        self.env.clocks()
-    }
-
-    /// The size of the output that has not been taken.
-    #[inline]
-    pub fn output_bytes(&self) -> usize {
-        self.env.output.bytes()
-    }
-
-    /// The open epoch's output so far.
-    pub fn take_output(&mut self) -> Vec<TopicOutput> {
-        self.env.output.take()
-    }
-
-    /// Whether a processor has asked for a commit since the last seal.
-    pub fn commit_requested(&self) -> bool {
-        self.env.commit_requested
-    }
-
     /// The records that each node has been handed since the task was made.
     pub fn received(&self) -> &[u64] {
         &self.env.received
@@ -501,31 +295,6 @@ impl Task {
         let expired = stores.map(|store| store.take_expired_writes()).sum();
         self.env.counts.dropped.count(DropReason::Expired, expired);
         mem::take(&mut self.env.counts)
-    }
-
-    /// Empties the record caches and ends the epoch; the next begins at once. The stores must be
-    /// told of the commit before the next seal.
-    ///
-    /// `None` while there are calls, whose records the positions are past already.
-    pub fn seal(&mut self) -> Result<Option<Epoch>, Failure> {
-        if !self.has_calls() {
-            self.release_caches(usize::MAX)?;
-        }
-        if self.has_calls() {
-            return Ok(None);
-        }
-        self.env.commit_requested = false;
-        self.note_ticks();
-        let mut changelogs = Vec::new();
-        for (store, plan) in self.env.state.stores.iter_mut().zip(&self.graph.stores) {
-            let logged = Logged { after_others: plan.logged_last, ..store.seal() };
-            let changelog = store.spec().changelog().filter(|_| !logged.is_empty());
-            changelogs.extend(changelog.map(|changelog| (changelog.clone(), logged)));
-        }
-        let positions =
-            self.env.partitions.iter().cloned().zip(self.inputs.iter().map(Input::position));
-        let (positions, memos) = (positions.collect(), self.env.memos.remembered());
-        Ok(Some(Epoch { positions, memos, output: self.env.output.take(), changelogs }))
     }
 
     /// The task's stores.

@@ -154,6 +154,11 @@ pub enum Destination {
     Dynamic,
 }
 
+/// The full name of a store's changelog.
+pub fn changelog_topic(application_id: &str, store: &str) -> String {
+    format!("{application_id}-{store}-changelog")
+}
+
 /// The full name of a repartition topic.
 pub fn repartition_topic(application_id: &str, name: &str) -> String {
     format!("{application_id}-{name}")

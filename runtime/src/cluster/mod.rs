@@ -1,4 +1,4 @@
-//! The one interface through which the runtime reaches Kafka, and its two implementations.
+//! The one interface through which an instance reaches Kafka, and its two implementations.
 
 #[cfg(test)]
 mod contract;

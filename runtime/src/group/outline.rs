@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millbeck_processor::store::{Backing, StorePlan};
-use millbeck_processor::topology::{Subscription, Topology, repartition_topic};
+use millbeck_processor::topology::{Subscription, Topology, changelog_topic, repartition_topic};
 use serde::{Deserialize, Serialize};
-
-use crate::adoption::CHANGELOG;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Outline(Vec<Part>);
@@ -78,7 +76,7 @@ impl Outline {
         let repartitions = sources.filter_map(|it| it.strip_prefix(Subscription::INTERNAL));
         // A comma says that something else restores it.
         let logged = self.stores().filter(|(.., kind)| !kind.contains(','));
-        let changelogs = logged.map(move |(name, ..)| format!("{id}-{name}{CHANGELOG}"));
+        let changelogs = logged.map(move |(name, ..)| changelog_topic(id, name));
         repartitions.map(move |name| repartition_topic(id, name)).chain(changelogs)
     }
 

@@ -13,12 +13,12 @@ use super::leader::Leader;
 use super::lock::{Lock, Step};
 use super::peers::Peers;
 use super::records::Report;
-use crate::backoff::Backoff;
 use crate::cluster::{Member, ProducerSpec, Result, is_transient};
 use crate::config::Guarantee;
 use crate::copies;
 use crate::instance::Instance;
 use crate::placement::Share;
+use crate::retry::Backoff;
 
 /// How often a group that is rebalancing is listed.
 const REBALANCE_INTERVAL: Duration = Duration::from_millis(100);
@@ -76,7 +76,7 @@ impl<'a> Tenure<'a> {
     pub async fn serve(&mut self) -> Result<()> {
         // Whatever it had of a task, another instance may have gone on with it since.
         copies::measure_all(self.instance).await;
-        let mut backoff = None;
+        let mut backoff = Backoff::default();
         loop {
             match self.attend_board().await {
                 Err(error) if is_transient(&error) => {
@@ -85,7 +85,7 @@ impl<'a> Tenure<'a> {
                 outcome => return outcome,
             }
             self.lock.withdraw();
-            sleep_until(backoff.insert(Backoff::after(backoff, &self.instance.config)).until).await;
+            sleep_until(backoff.pause(&self.instance.config)).await;
         }
     }
 

@@ -10,7 +10,7 @@ use super::belongings::{Belongings, Spared};
 use super::{Operator, Progress};
 use crate::cluster::{Cluster, Result};
 use crate::offsets;
-use crate::start::persist;
+use crate::retry::persist;
 
 /// Where the input is to be read from. An offset outside a partition becomes its nearer end.
 #[derive(Clone, Copy, Debug)]

@@ -9,7 +9,7 @@ use crate::cluster::{Cluster, Result};
 use crate::group::{Roster, read_reports};
 use crate::metadata::{InstanceMetadata, Metadata};
 use crate::offsets;
-use crate::start::persist;
+use crate::retry::persist;
 
 /// An application, by its group, its control topic and its offsets.
 #[derive(Debug, Serialize)]
@@ -48,7 +48,8 @@ impl Operator {
     async fn try_status(&self, progress: Progress<'_>) -> Result<Status> {
         let (cluster, id) = (&self.cluster, self.id());
         let reports = read_reports(cluster, &self.config, id).await?.into_iter();
-        let reports = Roster::from_iter(reports.filter_map(|(member, it)| Some((member, it.ok()?))));
+        let reports =
+            Roster::from_iter(reports.filter_map(|(member, it)| Some((member, it.ok()?))));
         let (offsets, group) = (cluster.offsets_of(id).await?, cluster.group().await?);
         if reports.is_empty() && group.members.is_empty() && offsets.is_empty() {
             return Err(self.unknown());

@@ -80,4 +80,3 @@ async fn gather(handle: &Handle, lags: &Lags) -> Figures {
         restores: instance.restores.borrow().values().cloned().collect(),
     }
 }
-

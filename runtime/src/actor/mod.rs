@@ -1,106 +1,37 @@
-//! One task's actor. It only moves messages and time: the work is the task's.
+//! One task's actor, which brings it records, orders and the time, and passes its output on.
 
-use std::collections::{HashMap, VecDeque};
+mod commit;
+mod launch;
+mod timer;
+
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
+use futures::StreamExt;
 use futures::future::OptionFuture;
-use futures::{Stream, StreamExt, stream};
-use millbeck_core::{TaskId, Timestamp, TopicPartition};
-use millbeck_processor::task::{Failure, Position, Task};
-use millbeck_stores::{Log, Now, TaskState};
+use millbeck_core::{TaskId, TopicPartition};
+use millbeck_processor::task::{Failure, Task};
+use millbeck_stores::Now;
 use tokio::sync::{mpsc, watch};
 
+use self::commit::Sealed;
+pub(crate) use self::launch::{Local, Stage, run};
+use self::timer::timer_stream;
 use crate::blocking::thread_gone;
 use crate::checkpoint::{Budget, Checkpoints};
-use crate::cluster::{Consumer, Feed};
+use crate::cluster::Feed;
 use crate::config::Guarantee;
 use crate::copies;
-use crate::instance::Instance;
-use crate::meters;
-use crate::pace::{Pace, Turn};
+use crate::pace::Turn;
 use crate::registry::Sight;
-use crate::restore::Restore;
 use crate::round::{Order, Role, ordered};
-use crate::takeover::{Latest, Start, Takeover};
-use crate::topics::Topics;
+use crate::takeover::Start;
 use crate::writer::{ToTask, ToWriter};
-
-/// A long wait for a deadline is cut into these, in case the system's clock is set meanwhile.
-const LONGEST_NAP: Duration = Duration::from_secs(1);
 
 /// More output than this, held while the writer is busy, would only add latency.
 const MOST_OUTPUT: usize = 2 << 20;
-/// How long a commit waits for a task's calls. No more than a quarter of the shortest transaction.
-const CALL_PATIENCE: Duration = Duration::from_millis(250);
-
-/// The rows that a cache releases, or that a commit moves on, in one turn.
-const SLICE_ROWS: usize = 2000;
-/// After this many turns a cache releases the rest in one, which finds a callback that keeps causing more.
-const MOST_RELEASES: usize = 1000;
-
-/// A task's stores and file, which stay with the instance from one round to the next.
-pub(crate) struct Local {
-    pub state: TaskState,
-    pub checkpoints: Checkpoints,
-    pub latest: Latest,
-}
-
-/// What the actors and standbys of one round have in common.
-pub(crate) struct Stage {
-    pub instance: Arc<Instance>,
-    pub topics: Arc<Topics>,
-    pub input: Arc<dyn Consumer>,
-    pub changelogs: Arc<dyn Consumer>,
-    pub writer: mpsc::Sender<ToWriter>,
-    /// Each reports at most once.
-    pub failures: mpsc::UnboundedSender<(TaskId, Failure)>,
-}
-
-/// Takes the task over, after its pause if it is being restarted, and runs it until it is ordered to
-/// finish, the writer ends, or it fails. Tells whether all that it did is known to be committed.
-pub(crate) async fn run(
-    stage: Arc<Stage>,
-    id: TaskId,
-    mut local: Local,
-    orders: watch::Receiver<Order>,
-    not_before: Option<tokio::time::Instant>,
-) -> (Local, bool) {
-    let Local { state, checkpoints, latest } = &mut local;
-    let (instance, topics) = (&*stage.instance, &*stage.topics);
-    let takeover = async {
-        if let Some(restart) = not_before {
-            tokio::time::sleep_until(restart).await;
-            // If the task fails again, the others lose only what they do from now on.
-            instance.commit_wanted.notify_one();
-        }
-        let restore = Restore { instance, topics, task: Some(id), state, checkpoints };
-        let (changelogs, inputs) = (&*stage.changelogs, &*stage.input);
-        Takeover { task: id, restore, changelogs, inputs, latest }.run().await
-    };
-    let starts = tokio::select! {
-        biased;
-        () = ordered(orders.clone(), Order::Finish) => return (local, true),
-        starts = takeover => starts,
-    };
-    match starts {
-        Ok(starts) => Actor::run(stage, id, local, starts, orders).await,
-        Err(error) => {
-            let _ = stage.failures.send((id, error.in_task(id).into()));
-            (local, false)
-        }
-    }
-}
-
-struct Sealed {
-    at: Timestamp,
-    positions: Vec<(TopicPartition, Position)>,
-    caught_up: Vec<TopicPartition>,
-    unfinished: bool,
-    last: bool,
-}
 
 struct Actor {
     stage: Arc<Stage>,
@@ -326,124 +257,6 @@ impl Actor {
         Ok(more)
     }
 
-    fn relieve_pressure(&mut self) {
-        let wanted = if self.draining {
-            self.barrier.is_none() && !self.settled && (!self.task.has_calls() || self.gives_up())
-        } else {
-            self.task.commit_requested()
-                || self.budget.wants_commit(self.task.state())
-                || (self.holds_output && self.task.output_bytes() * 2 >= self.budget.output_bytes)
-        };
-        if wanted && !self.asked_for_commit && self.sealed.is_none() {
-            self.asked_for_commit = true;
-            self.outbox.push_back(ToWriter::CommitWanted);
-        }
-        self.checkpoints.start_if_due(self.task.state_mut());
-    }
-
-    fn note_unfinished(&mut self) -> bool {
-        if self.task.is_unfinished() {
-            self.unfinished = Some(self.stage.instance.unfinished.clone());
-        }
-        self.task.is_unfinished()
-    }
-
-    fn finish(&mut self) {
-        let give_up = tokio::time::Instant::now() + self.stage.instance.config.close_timeout / 3;
-        (self.draining, self.finishing) = (true, self.finishing.or(Some(give_up)));
-    }
-
-    fn gives_up(&self) -> bool {
-        self.finishing.is_some_and(|give_up| give_up <= tokio::time::Instant::now())
-    }
-
-    /// Calls that have held one commit up do not hold up the next.
-    fn meet_barrier(&mut self, last: bool) {
-        let patience = if self.draining { Duration::ZERO } else { CALL_PATIENCE };
-        (self.draining, self.barrier) = (true, Some(tokio::time::Instant::now() + patience));
-        if last {
-            self.finish();
-        }
-    }
-
-    fn answer_barrier(&mut self) -> Result<(), Failure> {
-        let Some(deadline) = self.barrier else { return Ok(()) };
-        if !self.task.has_calls()
-            && self.releases < MOST_RELEASES
-            && !self.task.release_caches(SLICE_ROWS)?
-        {
-            self.releases += 1;
-            return Ok(());
-        }
-        self.releases = 0;
-        let (epoch, mut last) = (self.task.seal()?, self.finishing.is_some());
-        match &epoch {
-            Some(epoch) => {
-                self.draining = last;
-                self.sealed = Some(Sealed {
-                    at: self.stage.instance.now(),
-                    positions: epoch.positions.clone(),
-                    caught_up: self.task.caught_up_inputs().cloned().collect(),
-                    unfinished: self.note_unfinished(),
-                    last,
-                });
-            }
-            None if tokio::time::Instant::now() < deadline => return Ok(()),
-            None if self.gives_up() => {
-                tracing::warn!(
-                    "dropping calls that have not ended; their records will be processed again"
-                );
-                self.settled = true;
-            }
-            None => last = false,
-        }
-        self.outbox.push_back(ToWriter::Sealed { task: self.id, epoch, last });
-        (self.asked_for_commit, self.barrier) = (false, None);
-        Ok(())
-    }
-
-    async fn commit_in_turns(state: &mut TaskState, pace: &Pace) {
-        for store in &mut state.stores {
-            let mut more = true;
-            while more {
-                let turn = pace.turn().await;
-                more = store.commit_rows(SLICE_ROWS);
-                turn.end().await;
-            }
-        }
-    }
-
-    fn committed(&mut self, ends: Option<&HashMap<TopicPartition, i64>>) {
-        let Some(Sealed { at, positions, caught_up, unfinished, last }) = self.sealed.take() else {
-            return;
-        };
-        self.settled = last;
-        for ((_, committed), (_, position)) in self.inputs.iter_mut().zip(&positions) {
-            let moved = std::mem::replace(committed, position.offset) != position.offset;
-            if let Some(newest) = position.partition_time.filter(|_| moved) {
-                meters::note_latency(&self.stage.instance, self.stage.instance.now().since(newest));
-            }
-        }
-        self.unfinished.take_if(|_| !unfinished);
-        for store in &mut self.task.state_mut().stores {
-            store.commit();
-            // The broker's answer proves that nobody else has written the changelog meanwhile.
-            let Some(ends) = ends else { continue };
-            let (position, current) = match &store.spec().log {
-                Log::Changelog(changelog) => (ends.get(changelog).copied(), true),
-                Log::Source(source) => {
-                    let input = positions.iter().find(|(input, _)| input == source);
-                    (input.map(|(_, position)| position.offset), caught_up.contains(source))
-                }
-                Log::None | Log::Global(_) => continue,
-            };
-            store.advance_mark(0, position, current.then_some(at));
-        }
-        if ends.is_some() {
-            copies::note(&self.stage.instance, self.id, self.task.state(), true);
-        }
-    }
-
     fn publish_counts(&mut self) {
         let counts = self.task.take_counts();
         self.stage.instance.count(|stats| {
@@ -453,21 +266,4 @@ impl Actor {
             stats.dropped += counts.dropped;
         });
     }
-}
-
-/// The wall clock's side of the task's timetable: yields each time that the latest deadline is due.
-fn timer_stream(
-    instance: &Instance,
-    deadlines: watch::Receiver<Option<Timestamp>>,
-) -> impl Stream<Item = ()> {
-    stream::unfold(deadlines, move |mut deadlines| async move {
-        loop {
-            let nap =
-                deadlines.borrow_and_update().map(|due| due.since(instance.now()).min(LONGEST_NAP));
-            tokio::select! {
-                () = tokio::time::sleep(nap.unwrap_or_default()), if nap.is_some() => return Some(((), deadlines)),
-                changed = deadlines.changed() => changed.ok()?,
-            }
-        }
-    })
 }

@@ -1,0 +1,44 @@
+//! What a task is told of the configuration.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::policy::ErrorPolicy;
+use crate::topology::RecordTime;
+
+/// The part of the configuration that shapes a task's results.
+#[derive(Clone, Debug)]
+pub struct TaskSettings {
+    /// The prefix of internal topics.
+    pub application_id: Arc<str>,
+    /// How long to wait for an input that has no lag. `None` waits for no input, lagging or not.
+    pub max_idle: Option<Duration>,
+    /// Whether stores that ask for a record cache get one.
+    pub record_cache: bool,
+    /// Whether a sink may write a timestamp of 0, which only the test driver can take.
+    pub writes_timestamp_zero: bool,
+    /// The size limit of an output or changelog record.
+    pub max_record_bytes: usize,
+    /// The timestamps of a source that has no extractor of its own.
+    pub record_time: RecordTime,
+    /// What to do about bad records.
+    pub error_policy: ErrorPolicy,
+    /// Where those go that the policy wants as dead letters.
+    pub dead_letter_topic: Option<String>,
+}
+
+impl TaskSettings {
+    /// Kafka Streams' defaults.
+    pub fn new(application_id: &str) -> Self {
+        Self {
+            application_id: application_id.into(),
+            max_idle: Some(Duration::ZERO),
+            record_cache: true,
+            writes_timestamp_zero: false,
+            max_record_bytes: 1 << 20,
+            record_time: RecordTime::default(),
+            error_policy: ErrorPolicy::default(),
+            dead_letter_topic: None,
+        }
+    }
+}

@@ -133,6 +133,8 @@ impl StreamsBuilder {
             uncache_under_joins(&mut graph.ops);
             optimize(&mut graph.ops, optimization);
         }
-        lower(graph)
+        let mut topology = lower(graph)?;
+        topology.optimization = Some(optimization);
+        Ok(topology)
     }
 }

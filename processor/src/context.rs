@@ -6,7 +6,7 @@ use millbeck_stores::{PendingChange, Stamp};
 
 use crate::processor::{Hooks, Processor};
 use crate::punctuation::{Call, Every, Punctuator};
-use crate::store::{Access, Change, NOT_ATTACHED, RowKind, StoreKind, Stores};
+use crate::store::{Access, Change, NotAttached, RowKind, StoreKind, Stores};
 use crate::task::Memo;
 use crate::task::flow::Flow;
 use crate::topology::{Branch, Id, MAIN_PORT, StorePlace};
@@ -85,10 +85,10 @@ impl<'a, P: Processor> Context<'a, P> {
         callback: OnChange<P, S::RowKey, S::Value>,
     ) -> Result<()> {
         let Some(StorePlace::Own(index)) = self.flow.plan().store_place(store.id()) else {
-            bail!(NOT_ATTACHED);
+            bail!(NotAttached);
         };
         let plan = &self.flow.graph.stores[index];
-        let codec: Codec<S::Key, S::Value> = plan.codec().context(NOT_ATTACHED)?.clone();
+        let codec: Codec<S::Key, S::Value> = plan.codec().context(NotAttached)?.clone();
         let layout = plan.layout;
         let first = self.flow.env.state.stores[index].watch();
         ensure!(first, "the store {:?} already has an `on_change` callback", plan.name);

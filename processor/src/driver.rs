@@ -12,7 +12,7 @@ use millbeck_stores::{Home, Log, Stamp, StoreSpec, TaskState};
 use crate::policy::ErrorPolicy;
 use crate::store::{GlobalState, Store, StoreKind, StorePlan};
 use crate::task::{Counts, Failure, Fetched, Position, Task, TaskSettings, TopicOutput};
-use crate::topology::{Subscription, Topology};
+use crate::topology::{Destination, Role, Subscription, Topology, repartition_topic};
 
 /// The settings of a [`TestDriver`].
 #[must_use]
@@ -49,6 +49,7 @@ impl TestDriverBuilder {
 
     /// Leaves an output's timestamp of 0 as it is, as Java's driver does. By default it becomes 1, as
     /// it would on a broker.
+    #[doc(hidden)]
     pub fn keep_timestamp_zero(mut self) -> Self {
         self.settings.writes_timestamp_zero = true;
         self
@@ -83,6 +84,7 @@ impl TestDriverBuilder {
             in_transit: VecDeque::new(),
             stamp: Stamp { timestamp: now, ..Stamp::default() },
             auto_commit,
+            dead_letter_topic: settings.dead_letter_topic.clone(),
             counts: Counts::default(),
         };
         driver.on_every_task(|task| task.init(now))?;
@@ -107,6 +109,7 @@ pub struct TestDriver {
     /// Its timestamp is the wall clock.
     stamp: Stamp,
     auto_commit: bool,
+    dead_letter_topic: Option<String>,
     counts: Counts,
 }
 
@@ -176,14 +179,35 @@ impl TestDriver {
         Ok(())
     }
 
-    /// What has been written to a topic since the last call.
+    /// What has been written to a topic since the last call. It fails if nothing could write there.
     pub fn read<K: Send + 'static, V: Send + 'static>(
         &mut self,
         topic: &Topic<K, V>,
     ) -> Result<Vec<Record<K, V>>, Error> {
+        if !self.may_write(topic.name()) {
+            let error = Error::new(ErrorKind::Topic, "no sink writes to this topic");
+            return Err(error.on_topic(topic.name()));
+        }
         let unread =
             self.topics.get_mut(topic.name()).map(|state| state.unread.take()).unwrap_or_default();
         unread.iter().map(|(raw, ())| topic.decode(raw)).collect()
+    }
+
+    fn may_write(&self, topic: &str) -> bool {
+        let mut nodes = self.topology.sub_topologies().iter().flat_map(|sub| &sub.nodes);
+        let is_sink = nodes.any(|node| match &node.role {
+            Role::Sink(Destination::Topic(name), _) => name == topic,
+            Role::Sink(Destination::Repartition(name), _) => {
+                repartition_topic(APPLICATION_ID, name) == topic
+            }
+            Role::Sink(Destination::Dynamic, _) => true,
+            _ => false,
+        });
+        let mut changelogs =
+            self.topology.all_stores().filter_map(|it| it.changelog_topic(APPLICATION_ID));
+        is_sink
+            || changelogs.any(|name| name == topic)
+            || self.dead_letter_topic.as_deref() == Some(topic)
     }
 
     /// Moves the wall clock on, and runs the punctuators that become due.

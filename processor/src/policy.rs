@@ -23,7 +23,11 @@ pub enum Reaction {
 /// Decides about each record that does not decode or encode, has no usable timestamp, or makes a
 /// processor fail or panic. Faults of the broker or the disk are never put to it.
 #[derive(Clone)]
-pub struct ErrorPolicy(Arc<dyn Fn(&Error) -> Reaction + Send + Sync>);
+pub struct ErrorPolicy {
+    handler: Arc<dyn Fn(&Error) -> Reaction + Send + Sync>,
+    /// Whether it is known to want dead letters. A user's handler may want them too.
+    dead_letters: bool,
+}
 
 impl ErrorPolicy {
     /// Always [`Reaction::Stop`]. The default.
@@ -38,23 +42,32 @@ impl ErrorPolicy {
 
     /// Always [`Reaction::DeadLetter`].
     pub fn dead_letter() -> Self {
-        Self::new(|_| Reaction::DeadLetter)
+        Self { dead_letters: true, ..Self::new(|_| Reaction::DeadLetter) }
     }
 
     /// The same policy, with `reaction` to errors of one kind: [`Decode`](ErrorKind::Decode),
     /// [`Timestamp`](ErrorKind::Timestamp), [`Processing`](ErrorKind::Processing) or [`Produce`](ErrorKind::Produce).
     #[must_use]
     pub fn on(self, kind: ErrorKind, reaction: Reaction) -> Self {
-        Self::new(move |error| if error.kind() == kind { reaction } else { self.0(error) })
+        let dead_letters = self.dead_letters || reaction == Reaction::DeadLetter;
+        let handler = move |error: &Error| {
+            if error.kind() == kind { reaction } else { (self.handler)(error) }
+        };
+        Self { dead_letters, ..Self::new(handler) }
     }
 
     /// Asks `handler`, which can look at the error's kind, place and cause. Its panic means `Stop`.
     pub fn new(handler: impl Fn(&Error) -> Reaction + Send + Sync + 'static) -> Self {
-        Self(Arc::new(handler))
+        Self { handler: Arc::new(handler), dead_letters: false }
+    }
+
+    #[doc(hidden)]
+    pub fn wants_dead_letters(&self) -> bool {
+        self.dead_letters
     }
 
     pub(crate) fn decide(&self, error: &Error) -> Reaction {
-        catch_panic(|| Ok(self.0(error))).unwrap_or(Reaction::Stop)
+        catch_panic(|| Ok((self.handler)(error))).unwrap_or(Reaction::Stop)
     }
 }
 

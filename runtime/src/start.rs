@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use millbeck_core::{Error, ErrorKind};
 use millbeck_processor::topology::Topology;
 
 use crate::adoption;
@@ -17,6 +18,11 @@ pub(crate) async fn admit(
     topology: &Topology,
     config: &Config,
 ) -> Result<Topics> {
+    if topology.optimization.zip(config.optimization).is_some_and(|(built, set)| built != set) {
+        let message = "topology.optimization is not what the topology was built with";
+        return Err(Error::new(ErrorKind::Config, message)
+            .advise("Pass `config.optimization()` to `StreamsBuilder::build`"));
+    }
     let topics = Topics::look(cluster, topology, config, None).await?;
     adoption::guard(cluster, topology, config, &topics).await?;
     Ok(topics)

@@ -90,11 +90,13 @@ fn processors_share_a_store_and_need_their_own_attachment() {
             ctx.forward(event.with_value(row.unwrap_or_default()))
         }));
         builder.sink("out", joined, Utf8, Utf8);
-        let mut driver = TestDriver::new(&builder.build().unwrap()).unwrap();
+        let driver = TestDriver::builder(&builder.build().unwrap());
+        let mut driver = driver.error_policy(millbeck::ErrorPolicy::skip()).build().unwrap();
         driver.pipe(&topic("rows"), text("k", "row", 1)).unwrap();
         let outcome = driver.pipe(&topic("events"), text("k", "event", 2));
         if attached {
             assert_eq!(values(driver.read(&topic("out")).unwrap()), ["row"]);
+            assert_mentions(&driver.read(&topic("owt")).unwrap_err(), &["no sink writes", "owt"]);
         } else {
             assert_mentions(&outcome.unwrap_err(), &["not attached", "node \"read\""]);
         }

@@ -135,3 +135,21 @@ async fn what_cannot_work_is_refused_at_start(bed: Bed) {
     assert_eq!(error.kind(), ErrorKind::Storage);
     assert_mentions(&error, &["cannot write to the state directory", "state.dir"]);
 }
+
+#[tokio::test]
+async fn settings_that_cannot_take_effect_are_refused() {
+    use millbeck::{Application, Config, ErrorPolicy, MemoryCluster, Optimization, Reaction};
+
+    let config = || Config::builder("app").memory_cluster(&MemoryCluster::new());
+    let some = ErrorPolicy::skip().on(millbeck::ErrorKind::Decode, Reaction::DeadLetter);
+    for policy in [ErrorPolicy::dead_letter(), some] {
+        let error = config().error_policy(policy).build().unwrap_err();
+        assert_mentions(&error, &["errors.dead.letter.queue.topic.name"]);
+    }
+
+    let builder = millbeck::dsl::StreamsBuilder::new();
+    builder.stream("in", millbeck::serdes::Utf8, millbeck::serdes::Utf8).to("out");
+    let all = config().set("topology.optimization", "all").build().unwrap();
+    let started = Application::start(builder.build(Optimization::NONE).unwrap(), all).await;
+    assert_mentions(&started.unwrap_err(), &["topology.optimization", "config.optimization()"]);
+}

@@ -10,7 +10,7 @@ use millbeck_core::serdes::Pending;
 use millbeck_core::{Codec, Error, ErrorKind};
 use millbeck_stores::{ByteStore, KeyRange, Layout, Now, Stamp, TaskState};
 
-use super::{NOT_ATTACHED, StoreKind, StorePlan};
+use super::{NotAttached, StoreKind, StorePlan};
 use crate::task::flow::Flow;
 use crate::task::output::check_size;
 use crate::topology::StorePlace;
@@ -151,7 +151,7 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
 
     #[inline]
     fn parts(&self) -> Result<(&Codec<K, V>, &Access<'a>)> {
-        self.0.as_ref().map(|(codec, access)| (*codec, access)).context(NOT_ATTACHED)
+        self.0.as_ref().map(|(codec, access)| (*codec, access)).context(NotAttached)
     }
 
     pub fn access(&self) -> Result<&Access<'a>> {
@@ -191,7 +191,7 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
         value: Option<&V>,
         apply: impl FnOnce(Write<'_>) -> Result<T, Error>,
     ) -> Result<T> {
-        let (codec, access) = self.0.as_mut().context(NOT_ATTACHED)?;
+        let (codec, access) = self.0.as_mut().context(NotAttached)?;
         let Held::Own(store) = &mut access.held else { bail!("a global store is read-only") };
         let [key_buffer, value_buffer] = &mut *access.tools.buffers.borrow_mut();
         let key = codec.encode_store_key(key, key_buffer)?;

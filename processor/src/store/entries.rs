@@ -7,7 +7,7 @@ use millbeck_core::{Codec, Error};
 use millbeck_stores::{Blob, Layout, Scan, Selection, View};
 
 use super::access::{Held, Typed};
-use super::{Access, NOT_ATTACHED, RowKind};
+use super::{Access, NotAttached, RowKind};
 use crate::{Context, Processor};
 
 /// Decodes a row, given the store's serdes.
@@ -19,7 +19,7 @@ pub(super) fn decode_row<S: RowKind>(
     key: &[u8],
     value: &[u8],
 ) -> Result<(S::RowKey, S::Value)> {
-    let codec: &Codec<S::Key, S::Value> = codec.downcast_ref().context(NOT_ATTACHED)?;
+    let codec: &Codec<S::Key, S::Value> = codec.downcast_ref().context(NotAttached)?;
     Ok((S::row_key(&*codec.key, layout, key)?, codec.value.deserialize(value)?))
 }
 
@@ -128,7 +128,7 @@ impl<S: RowKind> Cursor<S> {
         &mut self,
         ctx: &mut Context<'_, P>,
     ) -> Result<Option<(S::RowKey, S::Value)>> {
-        let access = ctx.access(self.store.id()).context(NOT_ATTACHED)?;
+        let access = ctx.access(self.store.id()).context(NotAttached)?;
         ensure!(
             access.plan.layout.indexed || !self.rest.is_by_time(),
             "the store {:?} cannot be read by time: build it with `timers` or `with_time_index`",

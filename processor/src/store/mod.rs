@@ -32,10 +32,18 @@ pub use self::versioned::{Version, VersionedStore, Versions};
 pub use self::window::{WindowStore, Windowed, Windows, inclusive};
 use crate::topology::Id;
 
-pub(crate) const NOT_ATTACHED: &str =
-    "the store is not attached to this processor: use the handle that its own `attach` returned";
+/// A mistake in the wiring, which no error policy may take for a bad record.
+#[derive(Debug)]
+pub(crate) struct NotAttached;
+
+impl std::fmt::Display for NotAttached {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the store is not attached here, or is of another topology")
+    }
+}
 
 /// A kind of store, and the handle by which a processor opens one. Only Millbeck implements this.
+#[diagnostic::on_unimplemented(note = "a processor opens a store by the handle that `attach` gave")]
 pub trait StoreKind: Copy + Send + 'static {
     /// The open store.
     type View<'a>;

@@ -7,7 +7,7 @@ use millbeck_stores::{KeyRange, Layout, Selection, Shape, Slot, View};
 
 use super::access::{Typed, Write};
 use super::entries::decode_row;
-use super::{Cursor, Entries, NOT_ATTACHED, RowKind, handle};
+use super::{Cursor, Entries, NotAttached, RowKind, handle};
 
 /// A key in a window or a session.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -124,7 +124,7 @@ impl<K: Send + 'static, V: Send + 'static> WindowStore<'_, K, V> {
         starts: impl RangeBounds<Timestamp>,
     ) -> Entries<'_, Timestamp, V> {
         let decode = |codec: &dyn Any, layout: &Layout, key: &[u8], value: &[u8]| {
-            let codec: &Codec<K, V> = codec.downcast_ref().context(NOT_ATTACHED)?;
+            let codec: &Codec<K, V> = codec.downcast_ref().context(NotAttached)?;
             Ok((layout.times(key).0, codec.value.deserialize(value)?))
         };
         self.0.scan(self.0.key(key).map(|key| Selection::of_key(&key, inclusive(starts))), decode)

@@ -15,7 +15,7 @@ use super::pipeline::{Delivery, Entry, Job, Pipeline, Scene};
 use super::{Counts, Failure, TaskSettings};
 use crate::policy::Reaction;
 use crate::punctuation::{Call, Timetable};
-use crate::store::{Access, Tools};
+use crate::store::{Access, NotAttached, Tools};
 use crate::topology::{Id, NodePlan, StorePlace, SubTopology};
 
 /// The task has failed, and [`Env::failure`] says why.
@@ -258,6 +258,12 @@ impl<'a> Flow<'a> {
 
     #[cold]
     fn judge(&mut self, kind: ErrorKind, what: &str, cause: anyhow::Error) -> Result<(), Halted> {
+        if cause.is::<NotAttached>() {
+            let error = Error::new(ErrorKind::Topology, what).caused_by(cause);
+            return Err(
+                self.fail(error.advise("Use the handle that this node's `attach` returned"))
+            );
+        }
         let error = self.locate(Error::new(kind, what).caused_by(cause));
         let reaction = self.reaction(&error);
         if reaction == Reaction::DeadLetter {

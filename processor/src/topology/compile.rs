@@ -37,7 +37,7 @@ pub(crate) fn compile(
     let globals: Arc<[StorePlan]> = globals.into();
     let groups = group(nodes, &globals).into_iter();
     let sub_topologies = groups.map(|nodes| Arc::new(link(nodes, &stores, &globals))).collect();
-    Ok(Topology { sub_topologies, globals })
+    Ok(Topology { sub_topologies, globals, optimization: None })
 }
 
 /// The user's names must be unique. Ours give way to theirs, and to each other.

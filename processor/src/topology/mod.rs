@@ -35,6 +35,9 @@ use crate::task::flow::Step;
 pub struct Topology {
     sub_topologies: Arc<[Arc<SubTopology>]>,
     globals: Arc<[StorePlan]>,
+    /// What the DSL built it with.
+    #[doc(hidden)]
+    pub optimization: Option<millbeck_core::Optimization>,
 }
 
 impl Topology {
@@ -52,9 +55,13 @@ impl Topology {
         let problem = match plan.map(|plan| (plan, Store::of_plan(plan))) {
             Some((_, Some(store))) => return Ok(store),
             Some((plan, None)) => {
-                format!("the store {name:?} is a {}, and not a {wanted}", plan.kind.1)
+                let [found, wanted] = [plan.kind.1, wanted].map(without_paths);
+                format!("the store {name:?} is a {found}, and not a {wanted}")
             }
-            None => format!("the topology has no store {name:?}"),
+            None => {
+                let names = Vec::from_iter(self.all_stores().map(|plan| &plan.name));
+                format!("the topology has no store {name:?}, only {names:?}")
+            }
         };
         Err(Error::new(ErrorKind::Topology, problem))
     }
@@ -74,6 +81,11 @@ impl Topology {
     pub fn all_stores(&self) -> impl Iterator<Item = &StorePlan> {
         self.sub_topologies.iter().flat_map(|sub| &sub.stores).chain(&*self.globals)
     }
+}
+
+fn without_paths(type_name: &str) -> String {
+    let names = type_name.split_inclusive(|it: char| !it.is_alphanumeric() && !"_:".contains(it));
+    names.filter_map(|name| name.rsplit("::").next()).collect()
 }
 
 impl std::fmt::Debug for Topology {

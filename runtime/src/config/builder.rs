@@ -257,6 +257,9 @@ impl ConfigBuilder {
         {
             read.add(mistake);
         }
+        if task.error_policy.wants_dead_letters() && task.dead_letter_topic.is_none() {
+            read.add("dead letters need errors.dead.letter.queue.topic.name".into());
+        }
         classes::apply(all, &mut task, read);
         task.max_record_bytes =
             read.size(producer, "max.request.size", 1000..=1_000_000_000, task.max_record_bytes);
@@ -291,7 +294,7 @@ impl ConfigBuilder {
         let uncommitted = read.number(all, "statestore.uncommitted.max.bytes", -1..=i64::MAX);
         Config {
             task,
-            optimization: optimization.unwrap_or_default(),
+            optimization,
             guarantee,
             read_committed: read
                 .choice(consumer, "isolation.level", &isolation)

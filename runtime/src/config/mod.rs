@@ -68,7 +68,7 @@ pub struct Config {
     pub(crate) cleanup_delay: Duration,
     pub(crate) join_timeout: Duration,
     pub(crate) budget: MemoryBudget,
-    optimization: Optimization,
+    pub(crate) optimization: Option<Optimization>,
     pub(crate) verify_state: bool,
     pub(crate) restore_listener: Option<RestoreListener>,
     pub(crate) window_changelog_margin: Duration,
@@ -111,7 +111,7 @@ impl Config {
 
     /// The `topology.optimization`, to build a topology of the DSL with.
     pub fn optimization(&self) -> Optimization {
-        self.optimization
+        self.optimization.unwrap_or_default()
     }
 
     /// The `application.server`.

@@ -90,9 +90,9 @@ pub use millbeck_core::{
     Timestamp, Topic,
 };
 pub use millbeck_processor::store::{
-    AnyStore, Change, Cursor, Entries, KeyValue, KeyValueStore, Placement, ReadOnly, ReadOnlyStore,
-    RowKind, SessionStore, Sessions, Store, StoreBuilder, StoreKind, Stores, Timer, Timestamped,
-    Ttl, Version, VersionedStore, Versions, WindowStore, Windowed, Windows,
+    Change, Cursor, Entries, KeyValue, KeyValueStore, Placement, ReadOnly, ReadOnlyStore, RowKind,
+    SessionStore, Sessions, Store, StoreBuilder, StoreKind, Timer, Timestamped, Ttl, Version,
+    VersionedStore, Versions, WindowStore, Windowed, Windows,
 };
 pub use millbeck_processor::topology::{
     Branch, Node, OffsetReset, ProcessorBuilder, Repartition, Sink, Source, StateLoss,

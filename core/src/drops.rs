@@ -32,7 +32,7 @@ impl DropReason {
 }
 
 /// A count for each [`DropReason`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Drops([u64; DropReason::ALL.len()]);
 
 impl Drops {
@@ -49,6 +49,13 @@ impl Drops {
     #[doc(hidden)]
     pub fn count(&mut self, reason: DropReason, number: u64) {
         self.0[reason as usize] += number;
+    }
+}
+
+impl std::fmt::Debug for Drops {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let counts = DropReason::ALL.map(|(reason, _)| (reason, self.of(reason)));
+        f.debug_map().entries(counts.into_iter().filter(|&(_, count)| count > 0)).finish()
     }
 }
 

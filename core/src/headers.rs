@@ -86,6 +86,9 @@ impl Eq for Headers {}
 
 impl fmt::Debug for Headers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_slice().fmt(f)
+        let entries = self
+            .iter()
+            .map(|(name, value)| (name, value.map(|bytes| bytes.escape_ascii().to_string())));
+        f.debug_list().entries(entries).finish()
     }
 }

@@ -21,6 +21,7 @@ pub struct Known;
 pub struct Unknown;
 
 /// Only [`Known`]: what writes to Kafka or to a store needs serdes.
+// rustc gives this hint only for a bound on a method, and not for one on its `impl` block.
 #[diagnostic::on_unimplemented(
     message = "this operator needs a serde that an earlier one has lost by changing the type",
     note = "give it one first, with `with_key_serde` or `with_value_serde`"

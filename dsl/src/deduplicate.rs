@@ -12,7 +12,7 @@ use crate::step::step;
 use crate::stream::Stream;
 use crate::wire::paired;
 
-impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
+impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
     /// Drops a record if one with the same key and the same `id` was let through less than `span`
     /// ago in stream time. With the `Unit` serde and an id of `()`, the key alone decides.
     ///
@@ -23,7 +23,11 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         id: impl Fn(&K, &V) -> Result<I> + Send + Sync + 'static,
         id_serde: impl Serde<Item = I>,
         store: impl Into<Materialized<()>>,
-    ) -> Self {
+    ) -> Self
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         let (options, key_serde) = (store.into().options, self.key.known());
         let input = self.partitioned(&options.name).keeping_null_keys(true);
         input.at(input.handle.then("deduplicate", Role::Stateful, move |cx| {

@@ -249,9 +249,13 @@ impl<K: Data, V: Data, KS, VS> Split<K, V, KS, VS> {
     }
 }
 
-impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
+impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
     /// Writes the stream to a topic, or to a [`Sink`] that chooses topics or partitions.
-    pub fn to(&self, sink: impl Into<Sink<K, V>>) {
+    pub fn to(&self, sink: impl Into<Sink<K, V>>)
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         let (sink, key, value) = (sink.into(), self.key.known(), self.value.known());
         self.handle.then("sink", Role::Stateless, |cx| {
             let input = cx.input(0);
@@ -261,7 +265,11 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
 
     /// Sends the stream through an internal topic now. As in Java, null keys are dropped, unless a
     /// left or outer join follows.
-    pub fn repartition(&self, repartition: impl Into<Repartition<K, V>>) -> Self {
+    pub fn repartition(&self, repartition: impl Into<Repartition<K, V>>) -> Self
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         self.through(repartition.into(), Role::Exchange)
     }
 
@@ -302,7 +310,11 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
     ///
     /// `name` is that of the repartition, if the keys have changed. The table has a store only if it
     /// is [materialized](Table::materialize), or if an operator needs one, which is then `<name>-store`.
-    pub fn to_table(&self, name: &str) -> Table<K, V> {
+    pub fn to_table(&self, name: &str) -> Table<K, V>
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         let (key, value) = (self.key.known(), self.value.known());
         self.handle.graph.require_names("`to_table`", &[name]);
         let handle = self.partitioned(name).handle.then(name, Role::Stateful, |cx| {

@@ -62,6 +62,7 @@ impl<'a, P: Processor> Context<'a, P> {
 
     /// The attached stores, behind a type that does not name the processor.
     #[inline]
+    #[doc(hidden)]
     pub fn stores(&mut self) -> Stores<'_> {
         Stores { flow: self.flow.reborrow(), stamp: &self.stamp }
     }
@@ -108,6 +109,8 @@ impl<'a, P: Processor> Context<'a, P> {
 
     /// Calls `callback` at regular times, between records, with the stream time or the wall-clock
     /// time of the call. Ticks that were missed are skipped.
+    ///
+    /// The callback captures nothing: it is handed the processor, which holds what it needs.
     ///
     /// Fails if the interval is under a millisecond.
     pub fn schedule(

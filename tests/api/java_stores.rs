@@ -64,16 +64,16 @@ fn session(store: &mut SessionStore<'_, String, Text>, op: &[Value]) -> Option<V
     let key = || text(&op[1]).unwrap();
     Some(match op[0].as_str().unwrap() {
         "put" if op[4].is_null() => {
-            json!(store.remove(&key(), time(&op[2]), time(&op[3])).unwrap())
+            json!(store.delete(&key(), time(&op[2]), time(&op[3])).unwrap())
         }
         "put" => json!(store.put(&key(), time(&op[2]), time(&op[3]), &text(&op[4])).unwrap()),
         "fetch" => json!(store.fetch(&key(), time(&op[2]), time(&op[3])).unwrap()),
         "find" => rows(
-            || store.find(&key(), time(&op[2]), time(&op[3])),
+            || store.find(&key(), time(&op[2])..=time(&op[3])),
             |(it, value)| json!([it.start.as_millis(), it.end.as_millis(), value]),
         ),
         _ => rows(
-            || store.find_keys(keys(op), time(&op[3]), time(&op[4])),
+            || store.find_keys(keys(op), time(&op[3])..=time(&op[4])),
             |(it, value)| json!([it.key, it.start.as_millis(), it.end.as_millis(), value]),
         ),
     })

@@ -164,3 +164,18 @@ fn json_is_written_only_as_deep_as_it_can_be_read() {
     let error = serde.serialize(&json!([deepest]), &mut bytes).unwrap_err();
     assert!(error.to_string().contains("nested more than 127 deep"), "{error}");
 }
+
+#[test]
+fn times_and_windows_are_plain_json_and_headers_print_as_text() {
+    use millbeck::{Headers, Timestamp, Timestamped, Windowed};
+
+    let [start, end] = [1, 2].map(Timestamp::from_millis);
+    let row = (Windowed { key: 7, start, end }, Timestamped { value: 8, timestamp: end });
+    let json = r#"[{"key":7,"start":1,"end":2},{"value":8,"timestamp":2}]"#;
+    assert_eq!(serde_json::to_string(&row).unwrap(), json);
+    assert_eq!(row, serde_json::from_str(json).unwrap());
+
+    let mut headers = Headers::new();
+    headers.push("why", "no such item");
+    assert_eq!(format!("{headers:?}"), r#"[("why", Some("no such item"))]"#);
+}

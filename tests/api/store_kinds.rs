@@ -95,7 +95,7 @@ fn a_cache_gives_one_change_for_each_window_but_none_holds_back_duplicates() {
 fn a_cache_holds_sessions_and_timestamped_values() {
     let sessions = StoreBuilder::session("s", Utf8, Utf8, HUNDRED).with_cache();
     let (mut driver, _) = watch(sessions, |store, it| {
-        store.remove(&it.key, at(1), it.timestamp - Duration::from_millis(1))?;
+        store.delete(&it.key, at(1), it.timestamp - Duration::from_millis(1))?;
         store.put(&it.key, at(1), it.timestamp, &it.value)
     });
     pipe(&mut driver, &[("a", "x", 2), ("a", "y", 3)]);

@@ -93,10 +93,10 @@ impl Used for Windows<String, Timestamped<i64>> {
 impl Used for Sessions<String, i64> {
     fn touch(store: &mut Self::View<'_>, event: &Event) -> Result<i64> {
         let (key, time) = (&event.key, late(event));
-        let merged = store.find(key, time - SIZE, time + SIZE).collect::<Result<Vec<_>>>()?;
+        let merged = store.find(key, time - SIZE..=time + SIZE).collect::<Result<Vec<_>>>()?;
         let (mut start, mut end) = (time, time);
         for (session, _) in &merged {
-            store.remove(key, session.start, session.end)?;
+            store.delete(key, session.start, session.end)?;
             (start, end) = (start.min(session.start), end.max(session.end));
         }
         store.put(key, start, end, &digest(&merged))?;

@@ -110,9 +110,13 @@ pub struct Grouped<K, V> {
     stream: Stream<K, V>,
 }
 
-impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
+impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
     /// Groups the records by the keys that they have.
-    pub fn group_by_key(&self) -> Grouped<K, V> {
+    pub fn group_by_key(&self) -> Grouped<K, V>
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         Grouped {
             stream: Stream::new(
                 self.handle.clone(),
@@ -124,13 +128,16 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
     }
 }
 
-impl<K: Data, V: Data, KS, VS: HasSerde> Stream<K, V, KS, VS> {
+impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
     /// Groups the records by a new key, which always takes a repartition.
     pub fn group_by<L: Data>(
         &self,
         select: impl Fn(K, &V) -> Result<L> + Send + Sync + 'static,
         key: impl Serde<Item = L>,
-    ) -> Grouped<L, V> {
+    ) -> Grouped<L, V>
+    where
+        VS: HasSerde,
+    {
         self.select_key(select).with_key_serde(key).group_by_key()
     }
 }

@@ -116,7 +116,7 @@ impl<K: Data, V: Data, A: Data> Aggregator<K, V, A> {
         let (key, moment) = (&record.key, record.timestamp);
         let mut near = ctx
             .store(sessions)
-            .find(key, at(time(moment) - gap), at(time(moment) + gap))
+            .find(key, at(time(moment) - gap)..=at(time(moment) + gap))
             .collect::<Result<Vec<_>>>()?;
         if let Emit::OnClose { idle: Some(_) } = self.emit {
             // The wall clock closes sessions without moving the store's time, which would hide them.
@@ -141,7 +141,7 @@ impl<K: Data, V: Data, A: Data> Aggregator<K, V, A> {
 
         let mut store = ctx.store(sessions);
         for (session, _) in near.iter().filter(|_| start != end) {
-            store.remove(key, session.start, session.end)?;
+            store.delete(key, session.start, session.end)?;
         }
         // Java's results have the removals first, so a refused put has to undo them.
         store.put(key, start, end, &sum).or_else(|refusal| {

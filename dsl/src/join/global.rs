@@ -45,7 +45,7 @@ impl<K: Data, V: Data> GlobalTable<K, V> {
     }
 }
 
-impl<K: Data, V: Data, KS, VS: HasSerde> Stream<K, V, KS, VS> {
+impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
     /// Joins each record to the row with the key that `select` gives, if there is one. Nothing is
     /// repartitioned. A record with a null value, or for which the key is null, is dropped and counted.
     pub fn join_global<G: Data, W: Data, R: Data>(
@@ -53,7 +53,10 @@ impl<K: Data, V: Data, KS, VS: HasSerde> Stream<K, V, KS, VS> {
         table: &GlobalTable<G, W>,
         select: impl Fn(&K, &V) -> Result<G> + Send + Sync + 'static,
         join: impl Fn(&K, V, W) -> Result<R> + Send + Sync + 'static,
-    ) -> Stream<K, R, KS, Unknown> {
+    ) -> Stream<K, R, KS, Unknown>
+    where
+        VS: HasSerde,
+    {
         self.global_join(table, false, select, move |key, value, row| {
             row.map(|row| join(key, value, row)).transpose()
         })
@@ -65,7 +68,10 @@ impl<K: Data, V: Data, KS, VS: HasSerde> Stream<K, V, KS, VS> {
         table: &GlobalTable<G, W>,
         select: impl Fn(&K, &V) -> Result<G> + Send + Sync + 'static,
         join: impl Fn(&K, V, Option<W>) -> Result<R> + Send + Sync + 'static,
-    ) -> Stream<K, R, KS, Unknown> {
+    ) -> Stream<K, R, KS, Unknown>
+    where
+        VS: HasSerde,
+    {
         self.global_join(table, true, select, move |key, value, row| {
             join(key, value, row).map(Some)
         })

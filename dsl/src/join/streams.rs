@@ -35,7 +35,7 @@ impl Kind {
     }
 }
 
-impl<K: Data, L: Data, KS: HasSerde, VS: HasSerde> Stream<K, L, KS, VS> {
+impl<K: Data, L: Data, KS, VS> Stream<K, L, KS, VS> {
     /// A result for each pair of records with the same key that lie within `windows` of each other,
     /// at the later of their times. A record with a null key or value is dropped and counted.
     ///
@@ -46,7 +46,11 @@ impl<K: Data, L: Data, KS: HasSerde, VS: HasSerde> Stream<K, L, KS, VS> {
         windows: JoinWindows,
         joined: impl Into<Joined>,
         join: impl Fn(&K, &L, &R) -> Result<J> + Send + Sync + 'static,
-    ) -> Stream<K, J, KS, Unknown> {
+    ) -> Stream<K, J, KS, Unknown>
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         let join = move |key: &K, left: Option<&L>, right: Option<&R>| {
             left.zip(right).map(|(left, right)| join(key, left, right)).transpose()
         };
@@ -61,7 +65,11 @@ impl<K: Data, L: Data, KS: HasSerde, VS: HasSerde> Stream<K, L, KS, VS> {
         windows: JoinWindows,
         joined: impl Into<Joined>,
         join: impl Fn(&K, &L, Option<&R>) -> Result<J> + Send + Sync + 'static,
-    ) -> Stream<K, J, KS, Unknown> {
+    ) -> Stream<K, J, KS, Unknown>
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         let join = move |key: &K, left: Option<&L>, right: Option<&R>| {
             left.map(|left| join(key, left, right)).transpose()
         };
@@ -75,7 +83,11 @@ impl<K: Data, L: Data, KS: HasSerde, VS: HasSerde> Stream<K, L, KS, VS> {
         windows: JoinWindows,
         joined: impl Into<Joined>,
         join: impl Fn(&K, Option<&L>, Option<&R>) -> Result<J> + Send + Sync + 'static,
-    ) -> Stream<K, J, KS, Unknown> {
+    ) -> Stream<K, J, KS, Unknown>
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         let join =
             move |key: &K, left: Option<&L>, right: Option<&R>| join(key, left, right).map(Some);
         self.stream_join(other, Kind::Outer, windows, joined.into(), Arc::new(join))

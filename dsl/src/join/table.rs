@@ -18,7 +18,7 @@ use crate::wire::{Held, HeldSerde};
 
 type Joiner<K, V, W, R> = Arc<dyn Fn(&K, V, Option<W>) -> Result<Option<R>> + Send + Sync>;
 
-impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
+impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
     /// Joins each record to its key's row, if there is one: the present row, or in a versioned table
     /// the row at the record's time. A record with a null key or value is dropped and counted.
     ///
@@ -28,7 +28,11 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         table: &Table<K, W, WS>,
         joined: impl Into<Joined>,
         join: impl Fn(&K, V, W) -> Result<R> + Send + Sync + 'static,
-    ) -> Stream<K, R, KS, Unknown> {
+    ) -> Stream<K, R, KS, Unknown>
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         let join =
             move |key: &K, value, row: Option<W>| row.map(|row| join(key, value, row)).transpose();
         self.table_join(table, joined.into(), false, Arc::new(join))
@@ -40,7 +44,11 @@ impl<K: Data, V: Data, KS: HasSerde, VS: HasSerde> Stream<K, V, KS, VS> {
         table: &Table<K, W, WS>,
         joined: impl Into<Joined>,
         join: impl Fn(&K, V, Option<W>) -> Result<R> + Send + Sync + 'static,
-    ) -> Stream<K, R, KS, Unknown> {
+    ) -> Stream<K, R, KS, Unknown>
+    where
+        KS: HasSerde,
+        VS: HasSerde,
+    {
         self.table_join(
             table,
             joined.into(),

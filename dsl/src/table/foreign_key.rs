@@ -27,7 +27,7 @@ type Joiner<K, V, W, R> = Arc<dyn Fn(&K, &V, Option<&W>) -> Result<Option<R>> + 
 type Registrations<F, K> =
     (Repartition<Option<F>, Subscription<K>>, Nullable<AnySerde<F>>, SubscriptionSerde<K>);
 
-impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
+impl<K: Data, V: Data, VS> Table<K, V, VS> {
     /// A row for each of this table's whose `foreign_key` is a key of `other`. The two may have
     /// different partition counts.
     ///
@@ -39,7 +39,10 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
         name: &str,
         foreign_key: impl Fn(&K, &V) -> Result<Option<F>> + Send + Sync + 'static,
         join: impl Fn(&K, &V, &W) -> Result<R> + Send + Sync + 'static,
-    ) -> Table<K, R, Unknown> {
+    ) -> Table<K, R, Unknown>
+    where
+        VS: HasSerde,
+    {
         let join = move |key: &K, left: &V, right: Option<&W>| {
             right.map(|right| join(key, left, right)).transpose()
         };
@@ -53,7 +56,10 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
         name: &str,
         foreign_key: impl Fn(&K, &V) -> Result<Option<F>> + Send + Sync + 'static,
         join: impl Fn(&K, &V, Option<&W>) -> Result<R> + Send + Sync + 'static,
-    ) -> Table<K, R, Unknown> {
+    ) -> Table<K, R, Unknown>
+    where
+        VS: HasSerde,
+    {
         let join = move |key: &K, left: &V, right: Option<&W>| join(key, left, right).map(Some);
         self.foreign_key_join(other, name, true, Arc::new(foreign_key), Arc::new(join))
     }

@@ -244,9 +244,12 @@ impl<K: Data, V: Data, VS> Table<K, V, VS> {
     }
 }
 
-impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
+impl<K: Data, V: Data, VS> Table<K, V, VS> {
     /// Keeps this table's rows in a store. Call it before the table is used.
-    pub fn materialize(self, store: impl Into<Materialized<V>>) -> Self {
+    pub fn materialize(self, store: impl Into<Materialized<V>>) -> Self
+    where
+        VS: HasSerde,
+    {
         let store = store.into().options;
         let name = store.name.clone();
         if let Some(Some(earlier)) = self.edit_plan(|plan| plan.store.replace(store)) {

@@ -54,10 +54,13 @@ impl From<&str> for Buffer {
     }
 }
 
-impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
+impl<K: Data, V: Data, VS> Table<K, V, VS> {
     /// Holds each key's update back until stream time is `limit` past the first that is waiting, and
     /// then gives the last. Nothing is let go while no updates come.
-    pub fn suppress_for(&self, limit: Duration, buffer: impl Into<Buffer>) -> Self {
+    pub fn suppress_for(&self, limit: Duration, buffer: impl Into<Buffer>) -> Self
+    where
+        VS: HasSerde,
+    {
         self.suppress(limit, buffer.into(), None)
     }
 
@@ -106,9 +109,12 @@ impl<K: Data, V: Data, VS: HasSerde> Table<K, V, VS> {
     }
 }
 
-impl<K: Data, V: Data, VS: HasSerde> Table<Windowed<K>, V, VS> {
+impl<K: Data, V: Data, VS> Table<Windowed<K>, V, VS> {
     /// Gives one result for each key and window, once stream time has passed its end and its grace.
-    pub fn suppress_until_window_closes(&self, buffer: impl Into<Buffer>) -> Self {
+    pub fn suppress_until_window_closes(&self, buffer: impl Into<Buffer>) -> Self
+    where
+        VS: HasSerde,
+    {
         let (buffer, graph) = (buffer.into(), &self.handle.graph);
         if buffer.emits_early {
             let (name, fix) = (&buffer.name, "let it fail, or remove its bound");

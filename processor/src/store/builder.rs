@@ -215,6 +215,7 @@ impl<S: 'static> StoreBuilder<S> {
     }
 
     /// Puts a header on each changelog record that has a value, for another reader of that topic.
+    #[doc(hidden)]
     pub fn changelog_header(mut self, name: &str, value: impl Into<Vec<u8>>) -> Self {
         self.0.plan.log_headers.push(name, value);
         self

@@ -68,7 +68,7 @@ impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
     }
 
     /// Removes a session, if it is there.
-    pub fn remove(&mut self, key: &K, start: Timestamp, end: Timestamp) -> Result<()> {
+    pub fn delete(&mut self, key: &K, start: Timestamp, end: Timestamp) -> Result<()> {
         self.write(key, start, end, None)
     }
 
@@ -84,14 +84,9 @@ impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
             .write(key, value, |it| it.store.put_slot(slot(it.key, start, end), it.value, it.stamp))
     }
 
-    /// The key's sessions that end no earlier than `earliest_end` and start no later than
-    /// `latest_start`: those that overlap the time from the one to the other.
-    pub fn find(
-        &self,
-        key: &K,
-        earliest_end: Timestamp,
-        latest_start: Timestamp,
-    ) -> Entries<'_, Windowed<K>, V> {
+    /// The key's sessions that overlap `times`. `..` stands for all.
+    pub fn find(&self, key: &K, times: impl RangeBounds<Timestamp>) -> Entries<'_, Windowed<K>, V> {
+        let (earliest_end, latest_start) = inclusive(times).into_inner();
         let rows = self.0.key(key).map(|key| Selection::of_key(&key, inclusive(earliest_end..)));
         self.scan(rows, latest_start)
     }
@@ -100,9 +95,9 @@ impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
     pub fn find_keys(
         &self,
         keys: impl RangeBounds<K>,
-        earliest_end: Timestamp,
-        latest_start: Timestamp,
+        times: impl RangeBounds<Timestamp>,
     ) -> Entries<'_, Windowed<K>, V> {
+        let (earliest_end, latest_start) = inclusive(times).into_inner();
         let ends = inclusive(earliest_end..);
         self.scan(self.0.keys(keys).map(|keys| Selection::of_keys(&keys, ends)), latest_start)
     }

@@ -2,7 +2,7 @@ use anyhow::{Context as _, Result, ensure};
 use millbeck_core::{Serde, Timestamp};
 
 /// A value in a timestamped store. Its changelog record has this timestamp, which must not be negative.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Timestamped<V> {
     /// The value.
     pub value: V,

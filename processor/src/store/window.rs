@@ -10,7 +10,9 @@ use super::entries::decode_row;
 use super::{Cursor, Entries, NotAttached, RowKind, handle};
 
 /// A key in a window or a session.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Windowed<K> {
     /// The key.
     pub key: K,

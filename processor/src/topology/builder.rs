@@ -188,6 +188,7 @@ impl TopologyBuilder {
     }
 
     /// Sends more records into a [`repartition`](Self::repartition) of the same name, which may be upstream.
+    #[doc(hidden)]
     pub fn feed_repartition<K: Send + 'static, V: Send + 'static>(
         &mut self,
         repartition: impl Into<Repartition<K, V>>,
@@ -257,6 +258,7 @@ impl<In> ProcessorBuilder<'_, In> {
     }
 
     /// Lets this processor use a store through the handle that another node's `attach` gave.
+    #[doc(hidden)]
     pub fn attach_any(&mut self, AnyStore(id, name): &AnyStore) {
         self.node.stores.push((*id, name.clone()));
     }

@@ -178,11 +178,13 @@ impl<K, V> Source<K, V> {
     }
 
     /// Whether it has a [`max_ahead`](Self::max_ahead).
+    #[doc(hidden)]
     pub fn has_max_ahead(&self) -> bool {
         self.max_ahead.is_some()
     }
 
     /// The topic, if the source names exactly one.
+    #[doc(hidden)]
     pub fn only_topic(&self) -> Option<&str> {
         let Wanted::Topics(topics) = &self.wanted else { return None };
         topics.first().filter(|_| topics.len() == 1).map(String::as_str)

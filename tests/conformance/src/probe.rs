@@ -60,10 +60,11 @@ impl Probed for Windows<Text, Text> {
 impl Probed for Sessions<Text, Text> {
     fn apply(store: &mut Self::View<'_>, record: &Input, span: Duration) -> Result<String> {
         let (key, time) = (&record.key, record.timestamp);
-        let found = store.find(key, back(record, span), time + span).collect::<Result<Vec<_>>>()?;
+        let found =
+            store.find(key, back(record, span)..=time + span).collect::<Result<Vec<_>>>()?;
         let (mut start, mut end) = (time, time);
         for (session, _) in &found {
-            store.remove(key, session.start, session.end)?;
+            store.delete(key, session.start, session.end)?;
             (start, end) = (start.min(session.start), end.max(session.end));
         }
         if record.value.is_some() {

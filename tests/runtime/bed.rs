@@ -24,10 +24,12 @@ pub async fn within<T>(work: impl Future<Output = T>) -> T {
 
 pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     within(async {
+        // Many probes make a Kafka client, so a long wait must not take the cores that it waits for.
+        let began = tokio::time::Instant::now();
         loop {
             match probe().await {
                 Some(found) => return found,
-                None => tokio::time::sleep(Duration::from_millis(10)).await,
+                None => tokio::time::sleep(Duration::from_millis(10) + began.elapsed() / 100).await,
             }
         }
     })

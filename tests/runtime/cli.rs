@@ -12,7 +12,7 @@ use crate::process::example;
 use crate::topologies::*;
 
 /// What it printed: its output, or after a failure its error.
-async fn tool(arguments: String) -> Result<String, String> {
+pub async fn tool(arguments: String) -> Result<String, String> {
     let mut command = Command::new(example("../millbeck"));
     let output =
         blocking(move || command.args(arguments.split_whitespace()).output()).await.unwrap();

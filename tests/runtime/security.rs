@@ -215,6 +215,12 @@ async fn scram_with_the_least_rights(it: &mut Secured) {
     })
     .await;
     application.close().await.unwrap();
+    let line = format!("--config {} status {}", it.file("client.properties"), it.bed.id);
+    assert_mentions(&crate::cli::tool(line.clone()).await.unwrap(), &["with a lag of"]);
+    assert_mentions(
+        &crate::cli::tool(line.replace(" status ", " reset ")).await.unwrap(),
+        &["DELETE"],
+    );
     // It may not ask whether there is a group `APP-v2`.
     let strays = ["KSTREAM-REDUCE-STATE-STORE-0000000002", "old", "v2-sums"]
         .map(|store| it.bed.name(&format!("{store}-changelog")));

@@ -40,6 +40,17 @@ pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
     eventually(async || condition().await.then_some(())).await;
 }
 
+/// Waits until `position` is at least `goal`, for as long as it keeps rising: how long a big job takes
+/// depends on the machine.
+pub async fn rises_to(goal: i64, mut position: impl AsyncFnMut() -> i64) -> i64 {
+    let mut reached = i64::MIN;
+    while reached < goal {
+        let before = reached;
+        reached = eventually(async || Some(position().await).filter(|&now| now > before)).await;
+    }
+    reached
+}
+
 pub fn raw(key: &str, value: impl AsRef<[u8]>, millis: i64) -> Raw {
     Record::new(Some(key.into()), Some(value.as_ref().into()), at(millis))
 }

@@ -178,7 +178,7 @@ async fn a_restart_replays_a_bounded_tail(broker: &OwnBroker) {
     let changelog = it.bed.name("counts-changelog");
     let mut process = it.start("a", &settings);
     for length in [25, 35, 45].map(|times| times * BOUND) {
-        until(async || it.progress(&changelog).is_some_and(|(_, end)| end >= length)).await;
+        rises_to(length, async || it.progress(&changelog).map_or(0, |(_, end)| end)).await;
         drop(process);
         let logged = it.bed.records(&changelog).await.len() as i64;
         process = it.start("a", &settings);

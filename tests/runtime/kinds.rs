@@ -62,13 +62,13 @@ async fn every_kind_survives_sigkill_and_a_restore_into_an_empty_directory() {
         Process::spawn(command.stderr(File::create(&log).unwrap()))
     };
     let committed_past = async |process: &mut Process, past: i64| {
-        eventually(async || {
+        rises_to(past + 1, async || {
             assert!(
                 process.child.try_wait().unwrap().is_none(),
                 "{}",
                 fs::read_to_string(&log).unwrap()
             );
-            bed.broker().committed(&bed.id, &input).await.0.filter(|&offset| offset > past)
+            bed.broker().committed(&bed.id, &input).await.0.unwrap_or(0)
         })
         .await
     };

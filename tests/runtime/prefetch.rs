@@ -86,7 +86,7 @@ impl Reader {
     /// Waits until it has committed this many records of every partition, as one and the same member.
     async fn reaches(&mut self, records: u64) {
         let observer = Arc::new(self.bed.broker().consumer(&self.bed.id));
-        until(async || {
+        rises_to(records as i64 * i64::from(PARTITIONS), async || {
             assert_eq!(self.process.child.try_wait().unwrap(), None, "the reader has failed");
             let (observer, group) = (observer.clone(), self.bed.id.clone());
             let wanted = offsets(&self.topic, PARTITIONS, Offset::Invalid);
@@ -94,8 +94,8 @@ impl Reader {
                 let groups = observer.fetch_group_list(Some(&group), PATIENCE).unwrap();
                 let members = groups.groups().iter().flat_map(|group| group.members());
                 let committed = observer.committed_offsets(wanted, PATIENCE).unwrap();
-                let end = Offset::Offset(records as i64);
-                let done = committed.elements().iter().all(|entry| entry.offset() == end);
+                let offsets = committed.elements().into_iter().flat_map(|it| it.offset().to_raw());
+                let done = offsets.map(|offset| offset.clamp(0, records as i64)).sum();
                 (Vec::from_iter(members.map(|member| member.id().to_owned())), done)
             })
             .await;

@@ -85,14 +85,10 @@ struct Part {
     positions: Vec<i64>,
 }
 
-fn task_of(file: &Found) -> String {
-    file.task.map_or("global".into(), |task| task.to_string())
-}
-
 pub fn run(options: &Options, screen: &mut Screen) -> Result<()> {
     let mut files = find(&options.dir)?;
     if let Some(task) = &options.task {
-        files.retain(|file| task_of(file) == *task);
+        files.retain(|file| file.owner() == *task);
         ensure!(!files.is_empty(), "{:?} has no file of a task {task:?}", options.dir);
     }
     match &options.store {
@@ -112,7 +108,7 @@ fn stores(files: &[Found], screen: &mut Screen) -> Result<()> {
             let (layout, positions) = store.mark.map(|it| (it.layout, it.positions)).unzip();
             parts.push(Part {
                 application: file.application.clone(),
-                task: task_of(file),
+                task: file.owner(),
                 store: store.name,
                 layout,
                 rows: store.rows,
@@ -154,7 +150,7 @@ fn entries(options: &Options, store: &str, files: &[Found], screen: &mut Screen)
     );
     let (mut left, mut found) = (options.limit.unwrap_or(u64::MAX), false);
     for file in files {
-        let task = task_of(file);
+        let task = file.owner();
         found |= Inspected::open(&file.path)?.entries(store, |entry| {
             if let Some(fewer) = left.checked_sub(1) {
                 left = fewer;

@@ -127,6 +127,6 @@ impl StateDirectory {
     }
 }
 
-fn owner(task: Option<TaskId>) -> String {
+pub(crate) fn owner(task: Option<TaskId>) -> String {
     task.map_or("global".into(), |task| task.to_string())
 }

@@ -12,7 +12,7 @@ use redb::{
 };
 use tempfile::NamedTempFile;
 
-use crate::directory::{FOLDER, FORMAT_FILE};
+use crate::directory::{FOLDER, FORMAT_FILE, owner};
 use crate::file::{BOOKMARKS, Bytes, check_format, existing, segments_of};
 use crate::layout::{LASTING_SEGMENT, Layout, Shape, Ttl};
 use crate::mark::{Mark, read_bookmark};
@@ -28,6 +28,13 @@ pub struct Found {
     pub task: Option<TaskId>,
     /// Where it is.
     pub path: PathBuf,
+}
+
+impl Found {
+    /// Its task's id, or `global`.
+    pub fn owner(&self) -> String {
+        owner(self.task)
+    }
 }
 
 /// The files in a `state.dir`, or in one application's folder of it.
@@ -242,8 +249,7 @@ fn entry<'a>(
         times.push(("timestamp", time(stamp)));
         value = rest;
     }
-    let has_timers = layout.shape == Shape::KeyValue && layout.indexed;
-    if let Some((rest, due)) = value.split_last_chunk().filter(|_| has_timers) {
+    if let Some((rest, due)) = value.split_last_chunk().filter(|_| layout.has_timers()) {
         times.push(("due", time(due)));
         value = rest;
     }

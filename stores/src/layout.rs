@@ -147,7 +147,11 @@ impl Layout {
 
     /// Its kind, as far as that shapes its changelog's records.
     pub fn logged_kind(&self) -> &'static str {
-        if self.shape == Shape::KeyValue && self.indexed { "timers" } else { self.kind() }
+        if self.has_timers() { "timers" } else { self.kind() }
+    }
+
+    pub(crate) fn has_timers(&self) -> bool {
+        self.shape == Shape::KeyValue && self.indexed
     }
 
     /// With plain values.

@@ -66,6 +66,17 @@ fn partition_list<'a>(
     Ok(list)
 }
 
+/// The leader's answer about one end of a partition, or about a time.
+fn list_offset(
+    client: &KafkaConsumer,
+    at: &TopicPartition,
+    wanted: Offset,
+    timeout: Duration,
+) -> KafkaResult<Option<Offset>> {
+    let found = client.offsets_for_times(partition_list([(at, wanted)])?, timeout)?;
+    found.elements().first().map(|it| it.error().map(|()| it.offset())).transpose()
+}
+
 /// Not `fetch_watermarks`, which can lose the error of one of its two requests and call the log empty.
 fn extent(
     client: &KafkaConsumer,
@@ -77,8 +88,7 @@ fn extent(
     client.fetch_metadata(Some(&at.topic), timeout)?;
     let ask = |edge| {
         let left = timeout.saturating_sub(began.elapsed());
-        let found = client.offsets_for_times(partition_list([(at, edge)])?, left)?;
-        match found.elements().first().map(|it| it.error().map(|()| it.offset())).transpose()? {
+        match list_offset(client, at, edge, left)? {
             Some(Offset::Offset(offset)) => Ok(offset),
             _ => Err(KafkaError::MetadataFetch(Code::OffsetNotAvailable)),
         }

@@ -8,7 +8,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::errors::{Listener, from_code, from_kafka};
-use super::{Connection, KafkaConsumer, partition_list};
+use super::{Connection, KafkaConsumer, list_offset};
 use crate::cluster::{CommittedOffset, Result};
 
 impl Connection {
@@ -16,9 +16,8 @@ impl Connection {
     pub async fn offset_at(&self, at: &TopicPartition, time: Timestamp) -> Result<Option<i64>> {
         let (asked, timeout) = (at.clone(), self.config.request_timeout());
         let find = move |client: &KafkaConsumer| {
-            let list = partition_list([(&asked, Offset::Offset(time.as_millis().max(0)))])?;
-            let found = client.offsets_for_times(list, timeout)?;
-            match found.elements().first().map(|it| it.error().map(|()| it.offset())).transpose()? {
+            let wanted = Offset::Offset(time.as_millis().max(0));
+            match list_offset(client, &asked, wanted, timeout)? {
                 Some(Offset::Offset(offset)) => Ok(Some(offset)),
                 Some(Offset::End) => Ok(None),
                 _ => Err(KafkaError::MetadataFetch(Code::OffsetNotAvailable)),

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use millbeck_core::{AnyRecord, Error, ErrorKind, Timestamp, catch_panic};
-use millbeck_stores::{PendingChange, Stamp};
+use millbeck_stores::{PendingChange, Released, Stamp};
 
 use crate::context::Context;
 use crate::punctuation::{Call, Punctuator};
@@ -64,7 +64,7 @@ pub(crate) struct ProcessorStep<P> {
     hooks: Hooks<P>,
     initialized: bool,
     /// Cached changes that have been taken for the watcher at a place, and not handed on yet.
-    releasing: Option<(usize, std::vec::IntoIter<PendingChange>)>,
+    releasing: Option<(usize, Released)>,
 }
 
 impl<P: Processor> ProcessorStep<P> {
@@ -90,7 +90,7 @@ impl<P: Processor> ProcessorStep<P> {
         &mut self,
         flow: &mut Flow<'_>,
         index: usize,
-        mut changes: std::vec::IntoIter<PendingChange>,
+        mut changes: Released,
         sliced: bool,
     ) -> Result<(), Halted> {
         let (watcher, outer) = (self.hooks.watchers[index].1.clone(), flow.env.origin);
@@ -104,7 +104,7 @@ impl<P: Processor> ProcessorStep<P> {
             })?;
         }
         flow.env.origin = outer;
-        if changes.len() > 0 {
+        if !changes.is_empty() {
             self.releasing = Some((index, changes));
         }
         Ok(())
@@ -160,7 +160,7 @@ impl<P: Processor> Step for ProcessorStep<P> {
             let store = &mut flow.env.state.stores[self.hooks.watchers[index].0];
             let sliced = committing && store.spec().cached;
             if store.has_changes(committing) && !(sliced && flow.env.release_allowance == 0) {
-                let changes = store.take_changes().into_iter();
+                let changes = store.take_changes();
                 self.hand_on(flow, index, changes, sliced)?;
             }
         }

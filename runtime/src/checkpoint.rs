@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use crate::blocking::{Blocking, thread_gone};
 use crate::cluster::Result;
-use crate::config::Config;
+use crate::config::{Config, MemoryBudget};
 use crate::instance::Instance;
 use crate::layout::Layout;
 
@@ -196,7 +196,9 @@ impl Checkpoints {
     }
 
     pub fn start_if_due(&mut self, state: &mut TaskState) {
-        state.shrink_to(self.budget().limit.bytes);
+        let (limit, backlog) = (self.budget().limit.bytes, state.backlog());
+        let releasable = (backlog.open + backlog.sealed).bytes;
+        state.fit_in(limit + MemoryBudget::for_releases(limit).saturating_sub(releasable));
         // Nothing else has the writes of a store with no changelog.
         let unlogged = || {
             state

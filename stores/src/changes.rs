@@ -1,5 +1,7 @@
 //! The changes to a watched store that have not been handed downstream yet: the record cache.
 
+use std::hint::black_box;
+
 use millbeck_core::{Headers, Timestamp};
 
 use crate::range::Blob;
@@ -25,8 +27,6 @@ pub struct PendingChange {
     pub new: Option<Blob>,
     /// That of the last write.
     pub stamp: Stamp,
-    /// The last write's place among the store's writes.
-    sequence: u64,
 }
 
 fn spilled(blob: Option<&Blob>) -> usize {
@@ -44,11 +44,15 @@ impl PendingChange {
     }
 }
 
+/// A change, if there is one, behind its last write's place among the store's writes. Changes are
+/// large, and boxed so that growing or sorting thousands does not stall their task.
+type Place = (u64, Option<Box<PendingChange>>);
+
 #[derive(Default)]
 pub(crate) struct Changes {
-    pending: Vec<PendingChange>,
-    /// With the cache on, where `pending` has the change to each row of the open layer.
-    by_row: Vec<Option<u32>>,
+    /// With the cache on, there is one for each row of the open layer, and otherwise for each write.
+    places: Vec<Place>,
+    cached: bool,
     bytes: usize,
     writes: u64,
 }
@@ -56,7 +60,7 @@ pub(crate) struct Changes {
 impl Changes {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.pending.is_empty()
+        self.places.is_empty()
     }
 
     #[inline]
@@ -64,18 +68,28 @@ impl Changes {
         self.bytes
     }
 
+    /// Reads the cached changes to these rows into the processor's cache.
+    #[inline]
+    pub fn touch(&self, rows: &[u32]) {
+        let places = || rows.iter().filter_map(|&row| self.places.get(row as usize));
+        black_box(places().fold(0, |all, place| all ^ place.0));
+        black_box(places().filter_map(|place| place.1.as_ref()).fold(0, |all, it| {
+            all ^ it.stamp.headers.len() ^ it.new.as_ref().map_or(0, Blob::len)
+        }));
+    }
+
     /// Folds a write into the row's cached change, and tells whether it had one.
     #[inline]
     pub fn amend(&mut self, row: u32, new: Option<&[u8]>, stamp: &Stamp) -> bool {
-        let Some(&Some(index)) = self.by_row.get(row as usize) else { return false };
-        let change = &mut self.pending[index as usize];
+        let place = self.places.get_mut(row as usize).filter(|_| self.cached);
+        let Some((sequence, Some(change))) = place else { return false };
         self.writes += 1;
         self.bytes -= change.latest_size();
         match (&mut change.new, new) {
             (Some(held), Some(new)) if held.len() == new.len() => held.copy_from_slice(new),
             (held, new) => *held = new.map(Blob::from_slice),
         }
-        (change.stamp, change.sequence) = (stamp.clone(), self.writes);
+        (change.stamp, *sequence) = (stamp.clone(), self.writes);
         self.bytes += change.latest_size();
         true
     }
@@ -89,25 +103,44 @@ impl Changes {
         new: Option<&[u8]>,
         stamp: &Stamp,
     ) {
-        if let Some(row) = cached_row.map(|row| row as usize) {
-            self.by_row.resize(self.by_row.len().max(row + 1), None);
-            self.by_row[row] = Some(self.pending.len() as u32);
-        }
-        self.writes += 1;
+        (self.writes, self.cached) = (self.writes + 1, cached_row.is_some());
         let (key, new, stamp) = (Blob::from_slice(key), new.map(Blob::from_slice), stamp.clone());
-        let change = PendingChange { key, old, new, stamp, sequence: self.writes };
+        let change = Box::new(PendingChange { key, old, new, stamp });
         let first = spilled(Some(&change.key)) + spilled(change.old.as_ref());
-        self.bytes += size_of::<PendingChange>() + first + change.latest_size();
-        self.pending.push(change);
+        self.bytes += size_of::<(Place, PendingChange)>() + first + change.latest_size();
+        let place = cached_row.map_or(self.places.len(), |row| row as usize);
+        self.places.resize_with(self.places.len().max(place + 1), Place::default);
+        self.places[place] = (self.writes, Some(change));
     }
 
-    /// In the order of their last writes. As in Java, the cache leaves out a key that came and went.
-    pub fn take(&mut self) -> Vec<PendingChange> {
-        let Self { mut pending, by_row, .. } = std::mem::take(self);
-        if !by_row.is_empty() {
-            pending.retain(|change| change.old.is_some() || change.new.is_some());
-            pending.sort_by_cached_key(|change| change.sequence);
-        }
-        pending
+    /// In the order of their last writes.
+    pub fn take(&mut self) -> Released {
+        let Self { mut places, cached, .. } = std::mem::take(self);
+        places.sort_unstable_by_key(|place| place.0);
+        Released { places: places.into_iter(), cached }
+    }
+}
+
+/// Changes on their way downstream. As in Java, the cache leaves out a key that came and went.
+#[derive(Default)]
+pub struct Released {
+    places: std::vec::IntoIter<Place>,
+    cached: bool,
+}
+
+impl Released {
+    /// Whether it is known that none are left.
+    pub fn is_empty(&self) -> bool {
+        self.places.len() == 0
+    }
+}
+
+impl Iterator for Released {
+    type Item = PendingChange;
+
+    #[inline]
+    fn next(&mut self) -> Option<PendingChange> {
+        let mut changes = self.places.by_ref().filter_map(|place| place.1);
+        changes.find(|it| !self.cached || it.old.is_some() || it.new.is_some()).map(|it| *it)
     }
 }

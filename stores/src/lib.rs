@@ -28,7 +28,7 @@ mod storage;
 mod store;
 
 pub use backend::{Backend, OpenBackend, StorePart, Update};
-pub use changes::{PendingChange, Stamp};
+pub use changes::{PendingChange, Released, Stamp};
 pub use directory::StateDirectory;
 pub use file::FileOptions;
 pub use gate::{Access, Gate};
@@ -39,4 +39,4 @@ pub use scan::{Scan, Selection};
 pub use spec::{Home, Log, StoreSpec};
 pub use state::{Backlog, Load, TaskState};
 pub use storage::{Checkpoint, Saved, Storage};
-pub use store::{ByteStore, Logged, Placement, RawVersion, View};
+pub use store::{ByteStore, Logged, Placement, RawVersion, View, WARM_RECORDS};

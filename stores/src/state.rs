@@ -100,14 +100,21 @@ impl TaskState {
         })
     }
 
-    /// Forgets saved writes until they and the backlog fit in `bytes`.
-    pub fn shrink_to(&mut self, bytes: usize) {
+    /// Fits what is kept only to read faster into what the backlog leaves of `bytes`.
+    pub fn fit_in(&mut self, bytes: usize) {
         let room = bytes.saturating_sub(self.backlog().total().bytes);
-        while self.stores.iter().map(ByteStore::spare_bytes).sum::<usize>() > room
-            && let Some(largest) = self.stores.iter_mut().max_by_key(|store| store.spare_bytes())
-        {
-            largest.spare_some();
+        while self.spare_bytes() > room {
+            let stores = self.stores.iter_mut().map(|store| (store.spare_bytes(), store));
+            stores.max_by_key(|it| it.0).into_iter().for_each(|(_, store)| store.spare_some());
         }
+        // Without a margin, every write would drive out what the reads have just brought in.
+        let free = (room - self.spare_bytes()).saturating_sub(bytes / 32);
+        let each = free / self.persistent().count().max(1);
+        self.persistent_mut().for_each(|store| store.allow_spare(each));
+    }
+
+    fn spare_bytes(&mut self) -> usize {
+        self.stores.iter_mut().map(ByteStore::spare_bytes).sum()
     }
 
     /// Takes up what the storage held when it was opened: one `Saved` per persistent store.

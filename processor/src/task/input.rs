@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::{Batch, RawRecord, Timestamp};
+use millbeck_stores::{TaskState, WARM_RECORDS};
 
 use super::dead_letter::Original;
 use super::flow::{Flow, Halted};
@@ -122,6 +123,9 @@ impl Input {
     #[inline]
     pub fn load_head(&mut self, flow: &mut Flow<'_>, index: usize) -> Result<bool, Halted> {
         let Some((raw, &offset)) = self.fetched.records.get(self.cursor) else { return Ok(false) };
+        if self.cursor.is_multiple_of(WARM_RECORDS) {
+            self.warm(&mut flow.env.state);
+        }
         self.cursor += 1;
         // A client can deliver an offset twice.
         if offset >= self.position.offset {
@@ -142,6 +146,12 @@ impl Input {
         }
         self.pass_gap();
         Ok(self.head.is_some())
+    }
+
+    fn warm(&self, state: &mut TaskState) {
+        let next = (self.cursor..).take(WARM_RECORDS);
+        let next = next.map_while(|index| Some(self.fetched.records.get(index)?.0));
+        state.stores.iter_mut().for_each(|store| store.warm(next.clone()));
     }
 
     #[inline]

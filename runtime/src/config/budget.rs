@@ -12,20 +12,24 @@ impl MemoryBudget {
         self.0 / 32 * thirty_seconds
     }
 
-    /// Store writes that are not on disk yet. A sixth as much again is given to nobody: a commit
-    /// needs it for what record caches release while their writes are still held.
+    /// Store writes that are not on disk yet.
     pub fn layers(self) -> usize {
-        self.parts(12)
+        self.parts(15)
+    }
+
+    /// What record caches release at a commit, while the writes of so much `layers` are still held.
+    pub fn for_releases(layers: usize) -> usize {
+        layers / 5
     }
 
     /// redb's cache.
     pub fn cache(self) -> usize {
-        self.parts(4)
+        self.parts(3)
     }
 
     /// Input records, from librdkafka's prefetch to the task that processes them.
     pub fn input(self) -> usize {
-        self.parts(6)
+        self.parts(4)
     }
 
     /// The same for each of the two consumers that fill stores: the tasks' and the global stores'.
@@ -45,7 +49,7 @@ impl MemoryBudget {
 
     /// The producer's queue.
     pub fn producer(self) -> usize {
-        self.parts(4)
+        self.parts(3)
     }
 }
 
@@ -57,7 +61,7 @@ mod tests {
     fn the_parts_add_up_to_the_whole() {
         let it = MemoryBudget::DEFAULT;
         let reading = it.input() + 2 * it.restore();
-        let stores = it.layers() + it.layers() / 6 + it.cache();
+        let stores = it.layers() + MemoryBudget::for_releases(it.layers()) + it.cache();
         assert_eq!(stores + reading + it.held_output() + it.producer(), it.0);
     }
 }

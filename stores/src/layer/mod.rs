@@ -33,6 +33,11 @@ impl<'a> Hashed<'a> {
         hasher.write(key);
         Self(key, hasher.finish() as u32)
     }
+
+    #[inline]
+    pub fn hash(self) -> u32 {
+        self.1
+    }
 }
 
 /// The table takes a bucket from the low bits and a tag from the high ones.
@@ -76,6 +81,18 @@ impl Layer {
             .map(|it| it.0)
     }
 
+    /// The number of a row whose key has this hash.
+    #[inline]
+    pub fn guess(&self, hash: u32) -> Option<u32> {
+        self.table.find(widened(hash), |it| it.1 == hash).map(|it| it.0)
+    }
+
+    /// Reads rows into the processor's cache.
+    #[inline]
+    pub fn touch(&self, ids: &[u32]) {
+        self.rows.touch(ids);
+    }
+
     /// `Some(None)` if the key is deleted here, `None` if this layer says nothing of it.
     #[inline]
     pub fn get(&self, key: Hashed<'_>) -> Option<Option<&[u8]>> {
@@ -111,13 +128,19 @@ impl Layer {
         self.rows.replace(id, key, value);
     }
 
+    /// An empty layer with room for as many keys: growing a large one would stall its task.
+    pub fn successor(&self) -> Self {
+        let (rows, table) = (Rows::for_as_many(&self.rows), HashTable::with_capacity(self.len()));
+        Self { rows, table, ..Self::default() }
+    }
+
     /// Empties the layer, and keeps room for about as many keys as it had.
     pub fn clear(&mut self) {
         if self.table.capacity() > 4 * self.len() {
             self.table = HashTable::with_capacity(self.len());
         }
         self.table.clear();
-        self.rows.clear();
+        self.rows = Rows::for_as_many(&self.rows);
         (self.order, self.groups) = Default::default();
     }
 
@@ -158,6 +181,11 @@ impl Layer {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// The size of its keys and values.
+    pub fn content_bytes(&self) -> usize {
+        self.rows.content_bytes()
     }
 
     #[inline]

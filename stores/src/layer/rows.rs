@@ -1,11 +1,15 @@
 //! A layer's keys and values, packed. The more keys fit in the budget, the fewer times a checkpoint
 //! rewrites each page of the file.
 
+use std::hint::black_box;
+
 /// Chunks double up to this size, so that a small layer stays small and a large one is never copied.
 const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 512..=256 << 10;
 /// Less garbage than this is not worth packing the rows again for.
 const TOLERATED_GARBAGE: usize = 16 << 10;
 const TOMBSTONE: u32 = u32::MAX;
+/// A byte in each of a row's first cache lines. The processor fetches a longer one's rest by itself.
+const TOUCHED: [usize; 3] = [0, 64, 128];
 
 #[derive(Clone, Copy)]
 struct Row {
@@ -44,6 +48,10 @@ impl Rows {
         self.used + self.rows.len() * size_of::<Row>()
     }
 
+    pub fn content_bytes(&self) -> usize {
+        self.used - self.garbage
+    }
+
     #[inline]
     pub fn key(&self, id: u32) -> &[u8] {
         let row = self.rows[id as usize];
@@ -55,6 +63,19 @@ impl Rows {
         let row = self.rows[id as usize];
         let start = (row.start + row.key_length) as usize;
         Some(&self.chunks[row.chunk as usize][start..][..row.value_length()?])
+    }
+
+    /// Reads where the rows are, and then the start of each.
+    #[inline]
+    pub fn touch(&self, ids: &[u32]) {
+        black_box(ids.iter().fold(0, |all, &id| all ^ self.rows[id as usize].start));
+        black_box(ids.iter().fold(0, |all, &id| {
+            let row = self.rows[id as usize];
+            let last =
+                (row.key_length as usize + row.value_length().unwrap_or(0)).saturating_sub(1);
+            let bytes = &self.chunks[row.chunk as usize][row.start as usize..];
+            TOUCHED.iter().fold(all, |all, &at| all ^ bytes.get(at.min(last)).unwrap_or(&0))
+        }));
     }
 
     #[inline]
@@ -115,8 +136,8 @@ impl Rows {
         }
     }
 
-    /// Keeps room to number as many rows again.
-    pub fn clear(&mut self) {
-        *self = Self { rows: Vec::with_capacity(self.len()), ..Self::default() };
+    /// No rows, with room to number as many as `other` has.
+    pub fn for_as_many(other: &Self) -> Self {
+        Self { rows: Vec::with_capacity(other.len()), ..Self::default() }
     }
 }

@@ -103,9 +103,9 @@ impl ByteStore {
             }
             return logged;
         }
-        let mut buffer = Vec::new();
-        for ((mut key, stored), &timestamp) in self.sealed.layer.iter().zip(&self.sealed.timestamps)
-        {
+        let (layer, mut buffer) = (&self.sealed.layer, Vec::new());
+        logged.early = Batch::with_capacity(layer.len(), layer.content_bytes());
+        for ((mut key, stored), &timestamp) in layer.iter().zip(&self.sealed.timestamps) {
             if layout.is_index_row(key) {
                 continue;
             }

@@ -2,12 +2,14 @@
 //! writes, and the changelog's bytes.
 
 mod changelog;
+mod fetched;
 mod index;
 mod key_value;
 mod read;
 mod recent;
 mod slots;
 mod versioned;
+mod warm;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -19,8 +21,10 @@ pub use self::changelog::Logged;
 use self::key_value::Sweep;
 use self::recent::Recent;
 pub use self::versioned::{Placement, RawVersion};
+pub use self::warm::WARM_RECORDS;
+use self::warm::warm_layer;
 use crate::base::Base;
-use crate::changes::{Changes, PendingChange, Stamp};
+use crate::changes::{Changes, Released, Stamp};
 use crate::layer::{Hashed, Layer};
 use crate::layout::Progress;
 use crate::mark::{Mark, write_bookmark};
@@ -86,6 +90,7 @@ pub struct ByteStore {
     committed: Layer,
     saving: Option<Arc<Layer>>,
     recent: Recent,
+    fetched: fetched::Shared,
     base: Base,
     /// As of the latest write, the last seal and the last commit.
     progress: Progress,
@@ -101,6 +106,8 @@ pub struct ByteStore {
     /// `Some` while a processor watches the store.
     changes: Option<Changes>,
     sweep: Sweep,
+    /// The calls to [`warm`](Self::warm) that are still to be passed over.
+    warming_rest: u8,
     /// How many there have been, and how many of those have been reported.
     expired_writes: (u64, u64),
 }
@@ -116,6 +123,7 @@ impl ByteStore {
             committed: Layer::default(),
             saving: None,
             recent: Recent::default(),
+            fetched: fetched::Shared::default(),
             progress: Progress::default(),
             sealed_progress: Progress::default(),
             committed_progress: Progress::default(),
@@ -125,6 +133,7 @@ impl ByteStore {
             wiped: false,
             changes: None,
             sweep: Sweep::default(),
+            warming_rest: 0,
             expired_writes: (0, 0),
         }
     }
@@ -199,7 +208,11 @@ impl ByteStore {
                 map.insert(Blob::from_slice(key), Blob::from_slice(value));
             }
             (Base::Memory(map), None) => drop(map.remove(key)),
-            _ => drop(self.committed.put(Hashed::new(key), value)),
+            _ => {
+                let key = Hashed::new(key);
+                self.committed.put(key, value);
+                self.fetched.own().update(key, value);
+            }
         }
     }
 
@@ -219,7 +232,7 @@ impl ByteStore {
     }
 
     /// The changes since the last call, in the order of their last writes.
-    pub fn take_changes(&mut self) -> Vec<PendingChange> {
+    pub fn take_changes(&mut self) -> Released {
         self.changes.as_mut().map(Changes::take).unwrap_or_default()
     }
 
@@ -238,6 +251,10 @@ impl ByteStore {
         let mut sealed = mem::take(&mut self.sealed);
         let end = sealed.applied.saturating_add(rows).min(sealed.layer.len());
         for row in mem::replace(&mut sealed.applied, end)..end {
+            if row.is_multiple_of(WARM_RECORDS) && !self.committed.is_empty() {
+                let next = (row..end).take(WARM_RECORDS).map(|it| sealed.layer.row(it as u32).0);
+                warm_layer(&self.committed, &mut next.map(|it| Hashed::new(it).hash()).collect());
+            }
             let (key, value) = sealed.layer.row(row as u32);
             self.apply(key, value);
         }
@@ -325,17 +342,25 @@ impl ByteStore {
 
     pub(crate) fn load(&mut self, Saved { base, mark, progress }: Saved) {
         (self.base, self.mark, self.committed_progress) = (base, mark, progress);
-        self.recent = Recent::at(progress.time);
+        (self.recent, self.fetched) = (Recent::at(progress.time), Default::default());
         self.roll_back();
     }
 
     /// The memory that it keeps only to read faster.
-    pub(crate) fn spare_bytes(&self) -> usize {
-        self.recent.bytes()
+    pub(crate) fn spare_bytes(&mut self) -> usize {
+        self.recent.bytes() + self.fetched.own().layer.bytes()
     }
 
     pub(crate) fn spare_some(&mut self) {
-        self.recent.forget_oldest();
+        if std::mem::take(self.fetched.own()).layer.is_empty() {
+            self.recent.forget_oldest();
+        }
+    }
+
+    /// Lets it keep so many more bytes of what it reads from its base.
+    pub(crate) fn allow_spare(&mut self, bytes: usize) {
+        let fetched = self.fetched.own();
+        fetched.allowance = fetched.layer.bytes() + bytes;
     }
 
     pub(crate) fn is_saving(&self) -> bool {
@@ -343,7 +368,8 @@ impl ByteStore {
     }
 
     pub(crate) fn begin_checkpoint(&mut self) -> StoreCheckpoint {
-        let layer = Arc::new(mem::take(&mut self.committed));
+        let next = self.committed.successor();
+        let layer = Arc::new(mem::replace(&mut self.committed, next));
         self.saving = Some(layer.clone());
         self.saving_records = mem::take(&mut self.committed_records);
         let first_segment = self.spec.layout.first_segment(self.committed_progress);

@@ -27,7 +27,7 @@ fn copied<'a>(
 
 impl ByteStore {
     #[inline]
-    fn layers(&self, view: View) -> impl Iterator<Item = &Layer> {
+    pub(super) fn layers(&self, view: View) -> impl Iterator<Item = &Layer> {
         let uncommitted = if view == View::Latest { 0 } else { 2 };
         let layers = [&self.open.layer, &self.sealed.layer, &self.committed];
         let layers = layers.into_iter().skip(uncommitted).chain(self.saving.as_deref());
@@ -54,7 +54,14 @@ impl ByteStore {
         if let Some(value) = layers.find_map(|layer| layer.get(hashed)) {
             return Ok(value.map(read));
         }
-        let found = self.base.get(key, self.spec.layout.prefix_length(), read);
+        let mut fetched = self.spec.is_persistent().then(|| self.fetched.if_free()).flatten();
+        if let Some(value) = fetched.as_ref().and_then(|it| it.layer.get(hashed)) {
+            return Ok(value.map(read));
+        }
+        let found = self.base.get(key, self.spec.layout.prefix_length(), |value| {
+            fetched.iter_mut().for_each(|fetched| fetched.offer(hashed, value));
+            read(value)
+        });
         found.map_err(|cause| self.unreadable(cause))
     }
 

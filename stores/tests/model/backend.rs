@@ -8,6 +8,7 @@ use millbeck_stores::{Backend, KeyRange, Update};
 #[derive(Default)]
 pub struct Contents {
     pub rows: BTreeMap<Vec<u8>, Vec<u8>>,
+    pub gets: usize,
     bookmark: Option<String>,
 }
 
@@ -17,7 +18,9 @@ pub struct MapBackend(pub Mutex<Contents>);
 
 impl Backend for MapBackend {
     fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        Ok(self.0.lock().unwrap().rows.get(key).cloned())
+        let mut contents = self.0.lock().unwrap();
+        contents.gets += 1;
+        Ok(contents.rows.get(key).cloned())
     }
 
     fn scan(

@@ -33,6 +33,21 @@ fn key_value() {
 }
 
 #[test]
+fn a_row_that_was_read_stays_in_memory_and_current_while_there_is_room() {
+    let mut world = World::new(Layout::plain(Shape::KeyValue), Place::Backend, 0);
+    let (old, new, room) = (Some(b"old".to_vec()), Some(b"new".to_vec()), 1 << 20);
+    world.bury(old.as_deref());
+    assert_eq!(world.read_within(room), (old.clone(), 1));
+    assert_eq!(world.read_within(room), (old, 0));
+    world.bury(None);
+    assert_eq!(world.read_within(room), (None, 0));
+    world.bury(new.as_deref());
+    assert_eq!(world.read_within(room), (new.clone(), 0));
+    assert_eq!(world.read_within(0), (new.clone(), 1));
+    assert_eq!(world.read_within(0), (new, 1));
+}
+
+#[test]
 fn timestamped_key_value() {
     agrees(Layout { timestamped: true, ..Layout::plain(Shape::KeyValue) });
 }

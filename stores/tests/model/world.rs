@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use millbeck_core::{Batch, TaskId, Timestamp, TopicPartition};
+use millbeck_core::{Batch, RawRecord, TaskId, Timestamp, TopicPartition};
 use millbeck_stores::{
     ByteStore, Checkpoint, FileOptions, Home, KeyRange, Layout, Log, Mark, Now, Selection, Shape,
     Slot, Stamp, StateDirectory, Storage, StoreSpec, TaskState, View,
@@ -222,7 +222,26 @@ impl World {
         self.state.finish_checkpoint(saved);
         // None, some or all of the saved layers stay in memory.
         let room = 1 << self.random.random_range(0..16);
-        self.state.shrink_to(room);
+        self.state.fit_in(room);
+    }
+
+    /// Saves `value` under one key, and then other keys until no layer has that one.
+    pub fn bury(&mut self, value: Option<&[u8]>) {
+        for (key, value) in [(&b"key"[..], value), (b"1", None), (b"2", None), (b"3", None)] {
+            self.store().put(key, value, &Stamp::default(), Now::default()).unwrap();
+            (0..2).for_each(|_| self.seal_or_commit());
+            let checkpoint = self.state.begin_checkpoint().unwrap();
+            let saved = self.storage.as_ref().unwrap().save(&checkpoint).unwrap();
+            self.state.finish_checkpoint(saved);
+        }
+    }
+
+    /// What that key has once the store fits in `room`, and how often the backend was asked for it.
+    pub fn read_within(&mut self, room: usize) -> (Option<Bytes>, usize) {
+        self.state.fit_in(room);
+        self.backend.0.lock().unwrap().gets = 0;
+        let found = self.store().get(View::Latest, b"key", Now::default(), <[u8]>::to_vec);
+        (found.unwrap(), self.backend.0.lock().unwrap().gets)
     }
 
     /// A crash, perhaps just after a checkpoint was written; or with `rebuild`, a restore from nothing.
@@ -264,9 +283,15 @@ impl World {
         (Layout::user_key(key).to_vec(), time.as_millis(), tie)
     }
 
+    fn warm(&mut self, key: &[u8], timestamp: Timestamp) {
+        let record = |key| RawRecord { key, timestamp, ..RawRecord::default() };
+        self.store().warm([Some(key), None].into_iter().map(record));
+    }
+
     fn compare(&mut self, view: View) {
         let (row, (selection, wanted)) = (self.row(), self.selection());
         let (key, time, tie) = (&row.0[..], at(row.1), row.2);
+        self.warm(key, time);
         let model = if view == View::Latest { &self.latest } else { &self.committed };
         let (store, visible) = (&self.state.stores[0], self.visible(model));
         let found = match self.spec.layout.shape {

@@ -207,7 +207,7 @@ mod tests {
     fn the_producers_queue_follows_the_budget_unless_it_is_given_a_size() {
         let (values, records) = queue("memory.budget.bytes", 64 << 20);
         let kilobytes = (values + records.unwrap() * QUEUED_OVERHEAD) >> 10;
-        assert_eq!(kilobytes, 8 << 10);
+        assert_eq!(kilobytes, 6 << 10);
         assert_eq!(queue("max.request.size", 50 << 20).0, 50 << 20);
         assert_eq!(queue("buffer.memory", 100 << 20), (100 << 20, None));
     }

@@ -1,0 +1,67 @@
+//! Brings the rows that the next records will probably ask for into the processor's cache.
+//!
+//! A lookup misses that cache up to five times in a row, each waiting for the one before. Taking
+//! each step for several keys at once lets the misses overlap. It is only a guess, and no result
+//! depends on it.
+
+use millbeck_core::{RawRecord, Timestamp};
+use smallvec::SmallVec;
+
+use super::{ByteStore, View};
+use crate::layer::{Hashed, Layer};
+use crate::layout::{Shape, Slot};
+
+/// How many records to warm a store for at once.
+pub const WARM_RECORDS: usize = 16;
+/// The calls that are passed over after one that found nothing: the store may have other keys.
+const REST: u8 = 16;
+
+type Few = SmallVec<[u32; WARM_RECORDS]>;
+
+/// Takes out the `hashes` that the layer has, and gives their rows.
+#[inline]
+pub(super) fn warm_layer(layer: &Layer, hashes: &mut Few) -> Few {
+    let mut rows = Few::new();
+    hashes.retain(|hash| layer.guess(*hash).map(|row| rows.push(row)).is_none());
+    layer.touch(&rows);
+    rows
+}
+
+impl ByteStore {
+    /// Readies the store for `records`, as if each were to be looked up by its key and its time.
+    pub fn warm<'a>(&mut self, records: impl Iterator<Item = RawRecord<'a>>) {
+        if self.warming_rest > 0 {
+            self.warming_rest -= 1;
+            return;
+        }
+        let mut hashes = Few::from_iter(records.filter_map(|it| self.likely_hash(&it)));
+        let asked = hashes.len();
+        for layer in self.layers(View::Latest).chain(self.recent.layers()) {
+            let rows = warm_layer(layer, &mut hashes);
+            if std::ptr::eq(layer, &self.open.layer) {
+                let stamps = rows.iter().filter_map(|&row| self.open.timestamps.get(row as usize));
+                std::hint::black_box(stamps.fold(0, |all, it| all ^ it.as_millis()));
+                self.changes.iter().for_each(|changes| changes.touch(&rows));
+            }
+        }
+        warm_layer(&self.fetched.own().layer, &mut hashes);
+        if hashes.len() == asked {
+            self.warming_rest = REST;
+        }
+    }
+
+    #[inline]
+    fn likely_hash(&self, record: &RawRecord<'_>) -> Option<u32> {
+        let (layout, key) = (&self.spec.layout, record.key?);
+        match layout.shape {
+            Shape::KeyValue if !layout.indexed => Some(Hashed::new(key).hash()),
+            Shape::Window { size, duplicates: false, .. } => {
+                let time = record.timestamp.as_millis();
+                let within = time.checked_rem(size.as_millis().try_into().ok()?)?;
+                let slot = Slot { key, time: Timestamp::from_millis(time - within), tie: 0 };
+                Some(Hashed::new(&layout.local_key(slot)).hash())
+            }
+            _ => None,
+        }
+    }
+}

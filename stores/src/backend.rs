@@ -92,7 +92,8 @@ impl<'a> Update<'a> {
 
     /// Each changed key once, in byte order, with its value or `None` to delete it.
     pub fn writes(&self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
-        self.0.writes()
+        let layer = &*self.0.layer;
+        self.0.order().into_iter().map(|id| layer.row(id))
     }
 
     /// A short text that says how far into its changelog the store is with this update.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,14 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use millbeck_core::{Error, ErrorKind, OtherFormat, catch_panic};
 use redb::{
-    Database, ReadOnlyTable, ReadTransaction, ReadableDatabase, ReadableTable, Table,
-    TableDefinition, TableError, TableHandle, WriteTransaction,
+    Database, ReadOnlyTable, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
+    TableError, TableHandle, WriteTransaction,
 };
 
 use crate::base::{Base, split_segment};
 use crate::gate::{Gate, Gated};
-use crate::layer::Write;
 use crate::mark::{FORMAT_VERSION, NEWER_FORMAT, read_bookmark};
+use crate::merge::{Run, write_run};
 use crate::storage::{Saved, StoreCheckpoint};
 
 const FORMAT: TableDefinition<(), u32> = TableDefinition::new("format");
@@ -209,36 +208,16 @@ fn write_store(transaction: &WriteTransaction, store: &StoreCheckpoint) -> Resul
     {
         transaction.delete_table(table)?;
     }
-    let prefix_length = store.spec.layout.prefix_length();
-    let split = |(key, value)| (split_segment(key, prefix_length), value);
-    let mut rest = store.writes().map(split).peekable();
-    while let Some(&((segment, _), _)) = rest.peek() {
-        let table_name = table_name(name, segment);
-        let writes = std::iter::from_fn(|| rest.next_if(|((other, _), _)| *other == segment));
-        let table = transaction.open_table(TableDefinition::new(&table_name))?;
-        write_sorted(table, writes.map(|((_, key), value)| (key, value)))?;
+    let (layer, prefix_length) = (&*store.layer, store.spec.layout.prefix_length());
+    let segment_at = |id: &u32| split_segment(layer.row(*id).0, prefix_length).0;
+    let order = store.order();
+    let mut rest = &order[..];
+    while let Some(segment) = rest.first().map(segment_at) {
+        let ids;
+        (ids, rest) = rest.split_at(rest.partition_point(|id| segment_at(id) == segment));
+        write_run(transaction, &table_name(name, segment), Run { layer, ids, prefix_length })?;
     }
     Ok(())
-}
-
-/// In key order each page is rewritten once, and what lies past the table's end is loaded in bulk.
-fn write_sorted<'a>(
-    mut table: Table<'_, Bytes, Bytes>,
-    writes: impl Iterator<Item = Write<'a>>,
-) -> Result<(), redb::Error> {
-    let last = table.last()?.map(|(key, _)| key.value().to_vec());
-    let mut writes = writes.peekable();
-    while let Some((key, value)) = writes.next_if(|&(key, _)| Some(key) <= last.as_deref()) {
-        match value {
-            Some(value) => table.insert(key, value)?,
-            None => table.remove(key)?,
-        };
-    }
-    let mut end = table.upper_bound_mut(Bound::<&[u8]>::Unbounded)?;
-    for (key, value) in writes {
-        value.map_or(Ok(()), |value| end.insert_before(key, value))?;
-    }
-    Ok(end.close()?)
 }
 
 pub(crate) fn check_format(database: &impl ReadableDatabase) -> Result<()> {
@@ -268,6 +247,8 @@ fn set_aside(path: &Path, reason: &str) -> io::Result<()> {
 fn is_damage(cause: &anyhow::Error) -> bool {
     match cause.downcast_ref::<redb::Error>() {
         Some(redb::Error::Corrupted(_) | redb::Error::TableTypeMismatch(_)) => true,
+        // Only the file's own rows can come out of order.
+        Some(redb::Error::UnorderedKey) => true,
         // No Millbeck has written a file for an older redb.
         Some(redb::Error::UpgradeRequired(_)) => true,
         Some(redb::Error::Io(error)) => {

@@ -20,6 +20,7 @@ pub mod inspect;
 mod layer;
 mod layout;
 mod mark;
+mod merge;
 mod range;
 mod scan;
 mod spec;

@@ -9,7 +9,7 @@ use crate::backend::{Backend, OpenBackend, StorePart, Update};
 use crate::base::{Base, split_segment};
 use crate::directory::StateDirectory;
 use crate::file::{FileOptions, TaskFile};
-use crate::layer::{Layer, Write};
+use crate::layer::Layer;
 use crate::layout::Progress;
 use crate::mark::{Mark, NEWER_FORMAT, read_bookmark};
 use crate::spec::{Home, StoreSpec};
@@ -25,11 +25,12 @@ pub(crate) struct StoreCheckpoint {
 }
 
 impl StoreCheckpoint {
-    /// In key order, and so segment by segment.
-    pub fn writes(&self) -> impl Iterator<Item = Write<'_>> {
-        let prefix_length = self.spec.layout.prefix_length();
-        let expired = move |key| split_segment(key, prefix_length).0 < self.first_segment;
-        self.layer.sorted().skip_while(move |&(key, _)| expired(key))
+    /// The layer's rows that have not expired: in key order, and so segment by segment.
+    pub fn order(&self) -> Vec<u32> {
+        let (mut ids, prefix_length) = (self.layer.sorted(), self.spec.layout.prefix_length());
+        let segment = |id| split_segment(self.layer.row(id).0, prefix_length).0;
+        ids.drain(..ids.partition_point(|&id| segment(id) < self.first_segment));
+        ids
     }
 }
 

@@ -154,9 +154,14 @@ impl Layer {
         (0..self.len() as u32).map(|id| self.row(id))
     }
 
-    /// In key order.
-    pub fn sorted(&self) -> impl Iterator<Item = Write<'_>> {
-        order::sorted(&self.rows).into_iter().map(|id| self.row(id))
+    /// The rows' numbers, in key order.
+    pub fn sorted(&self) -> Vec<u32> {
+        order::sorted(&self.rows)
+    }
+
+    /// These rows, touched some at a time since they lie far apart.
+    pub fn rows<'a>(&'a self, ids: &'a [u32]) -> impl Iterator<Item = Write<'a>> {
+        ids.chunks(32).inspect(|ids| self.touch(ids)).flatten().map(|&id| self.row(id))
     }
 
     /// The rows in `range`, as sorted runs that have no key in common.
@@ -215,7 +220,8 @@ mod tests {
             model.insert(key, value);
             if step % 997 == 0 {
                 let expected = model.iter().map(|(key, value)| (&key[..], value.as_deref()));
-                assert!(layer.sorted().eq(expected.clone()));
+                let order = layer.sorted();
+                assert!(layer.rows(&order).eq(expected.clone()));
                 let runs = layer.runs(&KeyRange::prefix(b"1"));
                 assert!(runs.iter().all(|run| run.is_sorted_by_key(|&id| layer.row(id).0)));
                 let mut found: Vec<_> = runs.concat().iter().map(|&id| layer.row(id)).collect();
@@ -240,7 +246,7 @@ mod tests {
                 model.insert(key, ());
             }
         }
-        assert!(layer.sorted().map(|(key, _)| key).eq(model.keys()));
+        assert!(layer.rows(&layer.sorted()).map(|(key, _)| key).eq(model.keys()));
     }
 
     #[test]

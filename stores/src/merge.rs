@@ -1,0 +1,153 @@
+//! Takes one segment's sorted writes into its table, in the cheaper of two ways.
+
+use std::ops::Bound::Unbounded;
+
+use redb::{ReadableTable, ReadableTableMetadata, Table, TableDefinition, WriteTransaction};
+
+use crate::file::Bytes;
+use crate::layer::{Layer, Write};
+
+/// It exists only inside a transaction.
+const COPY: TableDefinition<Bytes, Bytes> = TableDefinition::new("copy");
+
+/// Costs, as the number of bytes that take as long to copy: a row's own, and a search with an insert.
+const ROW_COST: u64 = 100;
+const INSERT_COST: u64 = 1000;
+/// How many of a table's rows stand for the size of all.
+const SAMPLES: usize = 16;
+
+type Rows<'a> = Table<'a, Bytes, Bytes>;
+
+/// Rows of a layer in key order, all of one segment.
+#[derive(Clone, Copy)]
+pub(crate) struct Run<'a> {
+    pub layer: &'a Layer,
+    pub ids: &'a [u32],
+    /// The segment's number, which the table's keys lack.
+    pub prefix_length: usize,
+}
+
+impl<'a> Run<'a> {
+    fn key(self, id: u32) -> &'a [u8] {
+        &self.layer.row(id).0[self.prefix_length..]
+    }
+
+    fn writes(self) -> impl Iterator<Item = Write<'a>> {
+        self.layer.rows(self.ids).map(move |(key, value)| (&key[self.prefix_length..], value))
+    }
+
+    /// The rows up to `last`, and those after it.
+    fn split(self, last: Option<&[u8]>) -> [Self; 2] {
+        let (within, beyond) =
+            self.ids.split_at(self.ids.partition_point(|&id| Some(self.key(id)) <= last));
+        [within, beyond].map(|ids| Self { ids, ..self })
+    }
+}
+
+/// redb appends a row in a tenth of the time that it takes to insert one. So writes that would
+/// change most of a table's pages anyway are merged with its rows into a new table.
+pub(crate) fn write_run(
+    transaction: &WriteTransaction,
+    name: &str,
+    run: Run<'_>,
+) -> Result<(), redb::Error> {
+    let definition = TableDefinition::<Bytes, Bytes>::new(name);
+    let mut table = transaction.open_table(definition)?;
+    let [within, beyond] = run.split(table.last()?.as_ref().map(|(key, _)| key.value()));
+    if is_dense(&table, within)? {
+        let mut copy = transaction.open_table(COPY)?;
+        merge(&table, run, &mut copy)?;
+        transaction.delete_table(table)?;
+        return Ok(transaction.rename_table(copy, definition)?);
+    }
+    for (key, value) in within.writes() {
+        match value {
+            Some(value) => table.insert(key, value)?,
+            None => table.remove(key)?,
+        };
+    }
+    let mut end = table.upper_bound_mut(Unbounded::<&[u8]>)?;
+    for (key, value) in beyond.writes() {
+        value.map_or(Ok(()), |value| end.insert_before(key, value))?;
+    }
+    Ok(end.close()?)
+}
+
+fn is_dense(table: &Rows<'_>, within: Run<'_>) -> Result<bool, redb::Error> {
+    let (rows, inserting) = (table.len()?, within.ids.len() as u64 * INSERT_COST);
+    if rows * ROW_COST >= inserting {
+        return Ok(false);
+    }
+    let (mut samples, mut bytes) = (0, 0);
+    for &id in within.ids.iter().step_by(within.ids.len().div_ceil(SAMPLES)) {
+        if let Some(row) = table.range(within.key(id)..)?.next() {
+            let (key, value) = row?;
+            (samples, bytes) = (samples + 1, bytes + key.value().len() + value.value().len());
+        }
+    }
+    Ok(rows * (ROW_COST + bytes.checked_div(samples).unwrap_or(0) as u64) < inserting)
+}
+
+fn merge(old: &Rows<'_>, run: Run<'_>, new: &mut Rows<'_>) -> Result<(), redb::Error> {
+    let mut end = new.upper_bound_mut(Unbounded::<&[u8]>)?;
+    let mut append =
+        |(key, value): Write<'_>| value.map_or(Ok(()), |value| end.insert_before(key, value));
+    let mut writes = run.writes().peekable();
+    for row in old.iter()? {
+        let (key, value) = row?;
+        let (key, value) = (key.value(), value.value());
+        while let Some(write) = writes.next_if(|write| write.0 < key) {
+            append(write)?;
+        }
+        append(writes.next_if(|write| write.0 == key).unwrap_or((key, Some(value))))?;
+    }
+    writes.try_for_each(append)?;
+    Ok(end.close()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+    use redb::backends::InMemoryBackend;
+    use redb::{Database, TableHandle};
+
+    use super::*;
+    use crate::layer::Hashed;
+
+    #[test]
+    fn few_writes_or_large_rows_are_inserted_and_many_are_merged_to_the_same_end() {
+        let database = Database::builder().create_with_backend(InMemoryBackend::new()).unwrap();
+        let (mut random, mut model) = (StdRng::seed_from_u64(1), BTreeMap::new());
+        let table = TableDefinition::<Bytes, Bytes>::new("table");
+        // Each round's keys reach past those before it.
+        let rounds = [(5000, 8, false), (50, 8, false), (2000, 2000, true), (2000, 8, false)];
+        for (round, (writes, size, dense)) in (1..).zip(rounds) {
+            let mut layer = Layer::default();
+            for _ in 0..writes {
+                let key = random.random_range(0..3000_u32 + 100 * round).to_be_bytes();
+                let value = random.random_bool(0.8).then(|| vec![round as u8; size]);
+                layer.put(Hashed::new(&key), value.as_deref());
+                model.insert(key.to_vec(), value);
+            }
+            let (transaction, ids) = (database.begin_write().unwrap(), layer.sorted());
+            let run = Run { layer: &layer, ids: &ids, prefix_length: 0 };
+            let before = transaction.open_table(table).unwrap();
+            let last = before.last().unwrap().map(|(key, _)| key.value().to_vec());
+            assert_eq!(is_dense(&before, run.split(last.as_deref())[0]).unwrap(), dense, "{round}");
+            drop(before);
+
+            write_run(&transaction, table.name(), run).unwrap();
+            let after = transaction.open_table(table).unwrap();
+            let rows = after.iter().unwrap().map(Result::unwrap);
+            let rows = rows.map(|(key, value)| (key.value().to_vec(), value.value().to_vec()));
+            let expected = model.iter().filter_map(|(key, it)| Some((key.clone(), it.clone()?)));
+            assert!(rows.eq(expected), "{round}");
+            drop(after);
+            assert_eq!(transaction.list_tables().unwrap().count(), 1);
+            transaction.commit().unwrap();
+        }
+    }
+}

@@ -315,7 +315,7 @@ pub(crate) fn ordered(number: i64) -> [u8; 8] {
 
 /// Appends `key` in a form that sorts as it does whatever follows, even where one key starts another.
 #[inline]
-fn escape(key: &[u8], out: &mut LocalKey) {
+pub(crate) fn escape(key: &[u8], out: &mut LocalKey) {
     let mut rest = key;
     while let Some(zero) = memchr::memchr(0, rest) {
         out.extend_from_slice(&rest[..=zero]);

@@ -44,11 +44,18 @@ impl Groups {
     }
 
     #[inline]
+    pub fn latest(&self, hash: u32) -> Option<u32> {
+        self.latest.find(widened(hash), |it| it.1 == hash).map(|it| it.0)
+    }
+
+    #[inline]
+    pub fn before(&self, id: u32) -> Option<u32> {
+        Some(self.earlier[id as usize]).filter(|&it| it != NONE)
+    }
+
+    #[inline]
     pub fn chain(&self, Hashed(_, hash): Hashed<'_>) -> impl Iterator<Item = u32> {
-        let latest = self.latest.find(widened(hash), |it| it.1 == hash).map(|it| it.0);
-        std::iter::successors(latest, |&id| {
-            Some(self.earlier[id as usize]).filter(|&it| it != NONE)
-        })
+        std::iter::successors(self.latest(hash), |&id| self.before(id))
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use std::sync::{LazyLock, OnceLock};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
+use smallvec::SmallVec;
 
 use self::groups::{Groups, Margins};
 use self::order::Order;
@@ -91,6 +92,20 @@ impl Layer {
     #[inline]
     pub fn touch(&self, ids: &[u32]) {
         self.rows.touch(ids);
+    }
+
+    /// Does the same for the latest rows of the groups with these hashes, and tells whether any has one.
+    #[inline]
+    pub fn touch_groups(&self, hashes: &[u32]) -> bool {
+        let Some(groups) = self.groups.get() else { return false };
+        let mut ids: SmallVec<[u32; 32]> =
+            hashes.iter().flat_map(|&it| groups.latest(it)).collect();
+        for index in 0..ids.len() {
+            let before = groups.before(ids[index]);
+            ids.extend(before);
+        }
+        self.touch(&ids);
+        !ids.is_empty()
     }
 
     /// `Some(None)` if the key is deleted here, `None` if this layer says nothing of it.

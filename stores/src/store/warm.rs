@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{ByteStore, View};
 use crate::layer::{Hashed, Layer};
-use crate::layout::{Shape, Slot};
+use crate::layout::{LocalKey, Shape, Slot, escape};
 
 /// How many records to warm a store for at once.
 pub const WARM_RECORDS: usize = 16;
@@ -27,6 +27,13 @@ pub(super) fn warm_layer(layer: &Layer, hashes: &mut Few) -> Few {
     rows
 }
 
+#[inline]
+fn group_hash(key: &[u8]) -> u32 {
+    let mut escaped = LocalKey::new();
+    escape(key, &mut escaped);
+    Hashed::new(&escaped).hash()
+}
+
 impl ByteStore {
     /// Readies the store for `records`, as if each were to be looked up by its key and its time.
     pub fn warm<'a>(&mut self, records: impl Iterator<Item = RawRecord<'a>>) {
@@ -34,7 +41,23 @@ impl ByteStore {
             self.warming_rest -= 1;
             return;
         }
-        let mut hashes = Few::from_iter(records.filter_map(|it| self.likely_hash(&it)));
+        let found = match self.spec.layout.shape {
+            Shape::Window { duplicates: true, .. } | Shape::Session { .. } => {
+                self.warm_groups(&records.filter_map(|it| it.key).map(group_hash).collect())
+            }
+            _ => self.warm_rows(records.filter_map(|it| self.likely_hash(&it)).collect()),
+        };
+        if !found {
+            self.warming_rest = REST;
+        }
+    }
+
+    fn warm_groups(&self, hashes: &Few) -> bool {
+        let layers = self.layers(View::Latest).chain(self.recent.layers());
+        layers.filter(|layer| layer.touch_groups(hashes)).count() > 0
+    }
+
+    fn warm_rows(&mut self, mut hashes: Few) -> bool {
         let asked = hashes.len();
         for layer in self.layers(View::Latest).chain(self.recent.layers()) {
             let rows = warm_layer(layer, &mut hashes);
@@ -45,9 +68,7 @@ impl ByteStore {
             }
         }
         warm_layer(&self.fetched.own().layer, &mut hashes);
-        if hashes.len() == asked {
-            self.warming_rest = REST;
-        }
+        hashes.len() < asked
     }
 
     #[inline]

@@ -36,6 +36,10 @@ impl<'a> Run<'a> {
         self.layer.rows(self.ids).map(move |(key, value)| (&key[self.prefix_length..], value))
     }
 
+    fn cost_to_insert(self) -> u64 {
+        self.ids.len() as u64 * INSERT_COST
+    }
+
     /// The rows up to `last`, and those after it.
     fn split(self, last: Option<&[u8]>) -> [Self; 2] {
         let (within, beyond) =
@@ -56,9 +60,12 @@ pub(crate) fn write_run(
     let [within, beyond] = run.split(table.last()?.as_ref().map(|(key, _)| key.value()));
     if is_dense(&table, within)? {
         let mut copy = transaction.open_table(COPY)?;
-        merge(&table, run, &mut copy)?;
-        transaction.delete_table(table)?;
-        return Ok(transaction.rename_table(copy, definition)?);
+        // The samples can miss large rows that nothing writes to.
+        if merge(&table, run, &mut copy, 2 * within.cost_to_insert())? {
+            transaction.delete_table(table)?;
+            return Ok(transaction.rename_table(copy, definition)?);
+        }
+        transaction.delete_table(copy)?;
     }
     for (key, value) in within.writes() {
         match value {
@@ -74,7 +81,7 @@ pub(crate) fn write_run(
 }
 
 fn is_dense(table: &Rows<'_>, within: Run<'_>) -> Result<bool, redb::Error> {
-    let (rows, inserting) = (table.len()?, within.ids.len() as u64 * INSERT_COST);
+    let (rows, inserting) = (table.len()?, within.cost_to_insert());
     if rows * ROW_COST >= inserting {
         return Ok(false);
     }
@@ -88,7 +95,13 @@ fn is_dense(table: &Rows<'_>, within: Run<'_>) -> Result<bool, redb::Error> {
     Ok(rows * (ROW_COST + bytes.checked_div(samples).unwrap_or(0) as u64) < inserting)
 }
 
-fn merge(old: &Rows<'_>, run: Run<'_>, new: &mut Rows<'_>) -> Result<(), redb::Error> {
+/// Tells whether it finished before the old rows had cost more than `allowance`.
+fn merge(
+    old: &Rows<'_>,
+    run: Run<'_>,
+    new: &mut Rows<'_>,
+    mut allowance: u64,
+) -> Result<bool, redb::Error> {
     let mut end = new.upper_bound_mut(Unbounded::<&[u8]>)?;
     let mut append =
         |(key, value): Write<'_>| value.map_or(Ok(()), |value| end.insert_before(key, value));
@@ -96,23 +109,30 @@ fn merge(old: &Rows<'_>, run: Run<'_>, new: &mut Rows<'_>) -> Result<(), redb::E
     for row in old.iter()? {
         let (key, value) = row?;
         let (key, value) = (key.value(), value.value());
+        let Some(left) = allowance.checked_sub((key.len() + value.len()) as u64) else {
+            end.close()?;
+            return Ok(false);
+        };
+        allowance = left;
         while let Some(write) = writes.next_if(|write| write.0 < key) {
             append(write)?;
         }
         append(writes.next_if(|write| write.0 == key).unwrap_or((key, Some(value))))?;
     }
     writes.try_for_each(append)?;
-    Ok(end.close()?)
+    end.close()?;
+    Ok(true)
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
+    use std::ops::Range;
 
     use rand::rngs::StdRng;
     use rand::{Rng, SeedableRng};
     use redb::backends::InMemoryBackend;
-    use redb::{Database, TableHandle};
+    use redb::{Database, ReadableDatabase, TableHandle};
 
     use super::*;
     use crate::layer::Hashed;
@@ -149,5 +169,31 @@ mod tests {
             assert_eq!(transaction.list_tables().unwrap().count(), 1);
             transaction.commit().unwrap();
         }
+    }
+
+    #[test]
+    fn large_rows_that_nothing_writes_to_are_not_copied() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let (database, large) = (Database::create(file.path()).unwrap(), vec![0; 60_000]);
+        let write = |keys: Range<u8>, value: &[u8]| {
+            let mut layer = Layer::default();
+            keys.for_each(|key| _ = layer.put(Hashed::new(&[key]), Some(value)));
+            let (transaction, ids) = (database.begin_write().unwrap(), layer.sorted());
+            write_run(&transaction, "table", Run { layer: &layer, ids: &ids, prefix_length: 0 })
+                .unwrap();
+            assert_eq!(transaction.list_tables().unwrap().count(), 1);
+            let pages = transaction.stats().unwrap().allocated_pages();
+            transaction.commit().unwrap();
+            pages
+        };
+        write(0..100, b"old");
+        let before = write(100..200, &large);
+        let after = write(0..100, b"new");
+        assert!(after < before + before / 4, "{before} pages, then {after}");
+
+        let table = TableDefinition::<Bytes, Bytes>::new("table");
+        let table = database.begin_read().unwrap().open_table(table).unwrap();
+        let values = table.iter().unwrap().map(|row| row.unwrap().1.value().to_vec());
+        assert!(values.eq((0..200).map(|key| if key < 100 { b"new" } else { &large[..] })));
     }
 }

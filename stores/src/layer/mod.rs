@@ -149,6 +149,14 @@ impl Layer {
         Self { rows, table, ..Self::default() }
     }
 
+    /// Gives back room that it has mostly not needed, which [`bytes`](Self::bytes) does not count.
+    pub fn trim(&mut self) {
+        if self.table.capacity() > 4 * self.len() {
+            self.table.shrink_to_fit(|&(_, hash)| widened(hash));
+            self.rows.trim();
+        }
+    }
+
     /// Empties the layer, and keeps room for about as many keys as it had.
     pub fn clear(&mut self) {
         if self.table.capacity() > 4 * self.len() {

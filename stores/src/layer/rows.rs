@@ -48,6 +48,10 @@ impl Rows {
         self.used + self.rows.len() * size_of::<Row>()
     }
 
+    pub fn trim(&mut self) {
+        self.rows.shrink_to_fit();
+    }
+
     pub fn content_bytes(&self) -> usize {
         self.used - self.garbage
     }

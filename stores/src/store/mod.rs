@@ -369,6 +369,7 @@ impl ByteStore {
 
     pub(crate) fn begin_checkpoint(&mut self) -> StoreCheckpoint {
         let next = self.committed.successor();
+        self.committed.trim();
         let layer = Arc::new(mem::replace(&mut self.committed, next));
         self.saving = Some(layer.clone());
         self.saving_records = mem::take(&mut self.committed_records);

@@ -13,7 +13,7 @@ use redb::{
     TableError, TableHandle, WriteTransaction,
 };
 
-use crate::base::{Base, split_segment};
+use crate::base::Base;
 use crate::gate::{Gate, Gated};
 use crate::mark::{FORMAT_VERSION, NEWER_FORMAT, read_bookmark};
 use crate::merge::{Run, write_run};
@@ -209,12 +209,11 @@ fn write_store(transaction: &WriteTransaction, store: &StoreCheckpoint) -> Resul
         transaction.delete_table(table)?;
     }
     let (layer, prefix_length) = (&*store.layer, store.spec.layout.prefix_length());
-    let segment_at = |id: &u32| split_segment(layer.row(*id).0, prefix_length).0;
     let order = store.order();
     let mut rest = &order[..];
-    while let Some(segment) = rest.first().map(segment_at) {
+    while let Some(segment) = rest.first().map(|&id| store.segment(id)) {
         let ids;
-        (ids, rest) = rest.split_at(rest.partition_point(|id| segment_at(id) == segment));
+        (ids, rest) = rest.split_at(rest.partition_point(|&id| store.segment(id) == segment));
         write_run(transaction, &table_name(name, segment), Run { layer, ids, prefix_length })?;
     }
     Ok(())

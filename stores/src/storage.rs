@@ -27,10 +27,14 @@ pub(crate) struct StoreCheckpoint {
 impl StoreCheckpoint {
     /// The layer's rows that have not expired: in key order, and so segment by segment.
     pub fn order(&self) -> Vec<u32> {
-        let (mut ids, prefix_length) = (self.layer.sorted(), self.spec.layout.prefix_length());
-        let segment = |id| split_segment(self.layer.row(id).0, prefix_length).0;
-        ids.drain(..ids.partition_point(|&id| segment(id) < self.first_segment));
+        let mut ids = self.layer.sorted();
+        ids.drain(..ids.partition_point(|&id| self.segment(id) < self.first_segment));
         ids
+    }
+
+    /// That of the layer's row with this number.
+    pub fn segment(&self, id: u32) -> u64 {
+        split_segment(self.layer.row(id).0, self.spec.layout.prefix_length()).0
     }
 }
 

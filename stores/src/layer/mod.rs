@@ -36,6 +36,11 @@ impl<'a> Hashed<'a> {
     }
 
     #[inline]
+    pub fn key(self) -> &'a [u8] {
+        self.0
+    }
+
+    #[inline]
     pub fn hash(self) -> u32 {
         self.1
     }

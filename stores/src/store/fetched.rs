@@ -32,8 +32,8 @@ impl Fetched {
 
     #[inline]
     pub fn update(&mut self, key: Hashed<'_>, value: Option<&[u8]>) {
-        if self.layer.find(key).is_some() {
-            self.layer.put(key, value);
+        if let Some(row) = self.layer.find(key) {
+            self.layer.replace(row, key.key(), value);
         }
     }
 }

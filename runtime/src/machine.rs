@@ -13,6 +13,7 @@ use crate::blocking::Blocking;
 use crate::checkpoint::{Disk, Files};
 use crate::cluster::{self, Cluster, Result};
 use crate::config::Config;
+use crate::pace::give_way;
 
 pub(crate) type OpenFiles = Box<dyn FnOnce(Option<Gate>) -> Result<Files> + Send>;
 
@@ -51,6 +52,10 @@ impl Machine for Real {
     }
 
     async fn open_disk(&self, open: OpenFiles) -> Result<Disk> {
-        Blocking::spawn("disk", || open(None)).await
+        let create = || {
+            give_way();
+            open(None)
+        };
+        Blocking::spawn("disk", create).await
     }
 }

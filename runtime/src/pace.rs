@@ -14,6 +14,19 @@ use crate::machine::Machine;
 
 const SLICE: Duration = Duration::from_micros(500);
 
+/// Lowers the priority of this thread, which moves data in bulk, and of those that it starts. Where
+/// cores are short, the kernel would otherwise keep the service's threads waiting behind several.
+pub(crate) fn give_way() {
+    // Elsewhere, a priority is the whole process's.
+    #[cfg(target_os = "linux")]
+    {
+        /// About a third of an ordinary thread's share of a busy core.
+        const NICER_BY: i32 = 5;
+        // A sandbox may refuse, which costs only latency.
+        let _ = rustix::process::nice(NICER_BY);
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Pace {
     machine: Arc<dyn Machine>,

@@ -8,8 +8,9 @@ use smallvec::SmallVec;
 
 use crate::range::{Blob, KeyRange};
 
-/// Half the retention and no less than this, as in Java: a read then spans about three segments.
-const SHORTEST_SEGMENT: Duration = Duration::from_secs(60);
+/// A segment is half the retention, so that a read spans about three, and no less than this. Java's
+/// minute would have each checkpoint of a busy join rewrite rows that have long expired.
+const SHORTEST_SEGMENT: Duration = Duration::from_secs(1);
 /// The segment that never expires, for a versioned store's latest values.
 pub(crate) const LASTING_SEGMENT: u64 = u64::MAX;
 pub(crate) const BEFORE_TIME: Timestamp = Timestamp::from_millis(i64::MIN);

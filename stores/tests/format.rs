@@ -180,3 +180,21 @@ fn this_version_writes_format_1() {
     }
     assert_eq!(fs::read(ours.join("format")).unwrap(), fs::read(fixture().join("format")).unwrap());
 }
+
+#[test]
+fn a_short_retention_has_segments_of_half_its_length_and_at_least_a_second() {
+    for (retention, segment) in [(30_000, 10), (2_400, 133), (100, 160)] {
+        let temporary = TempDir::new().unwrap();
+        let directory = StateDirectory::lock(temporary.path(), "app").unwrap();
+        let layout = Layout::plain(Shape::Session { retention: Duration::from_millis(retention) });
+        let specs = vec![StoreSpec { layout, ..specs().remove(0) }];
+        let options = FileOptions { cache_bytes: 1 << 20, verify: true };
+        let (storage, _) = Storage::open(&directory, None, options, &specs).unwrap();
+        let mut state = TaskState::new(specs);
+        fill(&mut state);
+        storage.save(&state.begin_checkpoint().unwrap()).unwrap();
+        drop(storage);
+        let last = tables(&directory.file(None)).into_keys().next_back();
+        assert_eq!(last, Some(format!("store:plain:{segment}")));
+    }
+}

@@ -7,6 +7,10 @@ use crate::range::KeyRange;
 const RECENT_ROWS: usize = 1024;
 /// With a row's number, they fill 128 bits.
 const HEAD_BYTES: usize = 12;
+/// Keys can differ in their segment, then agree on a prefix, and then agree on all but a time.
+const PASSES: usize = 3;
+/// So few are compared whole.
+const FEW_ROWS: usize = 8;
 
 /// Two sorted runs of row numbers, which have no key in common.
 pub(super) struct Order {
@@ -14,26 +18,32 @@ pub(super) struct Order {
     recent: Vec<u32>,
 }
 
-/// Comparing two rows would miss the processor's cache twice. So each gets a number made of the
-/// first bytes that not all keys have in common, and only equal numbers look further.
 pub(super) fn sorted(rows: &Rows) -> Vec<u32> {
-    let ids = 0..rows.len() as u32;
-    let common = ids.clone().map(|id| rows.key(id)).reduce(|common, key| {
+    let mut heads = Vec::from_iter(0..rows.len() as u128);
+    sort(rows, &mut heads, PASSES);
+    heads.iter().map(|&head| head as u32).collect()
+}
+
+/// Comparing two rows would miss the processor's cache twice. So each row's number goes behind the
+/// first bytes that not all keys have in common, and only rows with equal bytes look further.
+fn sort(rows: &Rows, heads: &mut [u128], passes: usize) {
+    let key = |head: u128| rows.key(head as u32);
+    if heads.len() <= FEW_ROWS || passes == 0 {
+        return heads.sort_unstable_by_key(|&head| key(head));
+    }
+    let common = heads.iter().map(|&head| key(head)).reduce(|common, key| {
         &common[..common.iter().zip(key).take_while(|(a, b)| a == b).count()]
     });
-    let head = |id| {
-        let (rest, mut head) =
-            (&rows.key(id)[common.map_or(0, <[u8]>::len)..], [0; HEAD_BYTES + 4]);
+    for head in heads.iter_mut() {
+        let (rest, mut bytes) = (&key(*head)[common.map_or(0, <[u8]>::len)..], [0; HEAD_BYTES + 4]);
         let length = rest.len().min(HEAD_BYTES);
-        head[..length].copy_from_slice(&rest[..length]);
-        u128::from_be_bytes(head) | u128::from(id)
-    };
-    let mut heads = Vec::from_iter(ids.map(head));
+        bytes[..length].copy_from_slice(&rest[..length]);
+        *head = u128::from_be_bytes(bytes) | u128::from(*head as u32);
+    }
     heads.sort_unstable();
     for ties in heads.chunk_by_mut(|a, b| a >> 32 == b >> 32) {
-        ties.sort_unstable_by_key(|&head| rows.key(head as u32));
+        sort(rows, ties, passes - 1);
     }
-    heads.iter().map(|&head| head as u32).collect()
 }
 
 /// How many rows of `run` come before `key`.

@@ -24,6 +24,7 @@ use super::turns::{Account, LULL, Turns};
 use super::{KafkaConsumer, new_consumer, partition_list, serve_events};
 use crate::blocking::{spawn_thread, thread_gone};
 use crate::cluster::{Consumer, Feed, Result};
+use crate::pace::give_way;
 
 const EVENT_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -47,12 +48,15 @@ impl Fetcher {
         let (wake, woken) = crossbeam_channel::bounded(1);
         let (created, outcome) = oneshot::channel();
         let waker = wake.clone();
-        spawn_thread("fetch", move || match new_consumer(&settings, listener) {
-            Ok(consumer) => {
-                let _ = created.send(Ok(()));
-                Worker::new(consumer, shares, waker).run(&requests, &woken);
+        spawn_thread("fetch", move || {
+            give_way();
+            match new_consumer(&settings, listener) {
+                Ok(consumer) => {
+                    let _ = created.send(Ok(()));
+                    Worker::new(consumer, shares, waker).run(&requests, &woken);
+                }
+                Err(error) => drop(created.send(Err(error))),
             }
-            Err(error) => drop(created.send(Err(error))),
         })?;
         outcome.await.map_err(|_| thread_gone())??;
         Ok(Self { assignments, wake })

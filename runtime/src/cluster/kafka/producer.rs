@@ -22,6 +22,7 @@ use super::{KafkaConsumer, settings, watchdog};
 use crate::blocking::Blocking;
 use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, evicted};
 use crate::config::Config;
+use crate::pace::give_way;
 
 const DELIVERY_PAUSE: Duration = Duration::from_millis(3);
 /// A queue that stays full this long holds only batches that are not full, and has to be flushed.
@@ -240,6 +241,7 @@ impl KafkaProducer {
         let (flag, linger, listener) = (abandoned.clone(), config.linger, Listener::new(config));
         let allowance = settings::producer_allowance(config);
         let create = move || {
+            give_way();
             let producer = polled_producer(&settings, listener, linger)?;
             let sender = Sender {
                 producer,

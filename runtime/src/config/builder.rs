@@ -346,7 +346,7 @@ impl ConfigBuilder {
                 0,
                 if exactly_once { 100 } else { 30_000 },
             ),
-            linger: read.millis(producer, "linger.ms", 0, 30),
+            linger: read.millis(producer, "linger.ms", 0, 20),
             checkpoint_interval: read.millis(all, "checkpoint.interval.ms", 0, 60_000),
             purge_interval: read.millis(all, "repartition.purge.interval.ms", 0, 30_000),
             topic_check_interval: read.millis(all, "topics.check.interval.ms", 1, 10_000),

@@ -29,6 +29,8 @@ const LONGEST_POLL: Duration = Duration::from_millis(100);
 /// How long the errors and the token requests of a producer with no records can wait.
 const IDLE_POLL: Duration = Duration::from_millis(500);
 const FLUSH_PULSE: Duration = Duration::from_millis(1);
+const LONG_PULSE: Duration = Duration::from_millis(8);
+const SHORT_QUEUE_RECORDS: i32 = 2000;
 
 pub(super) type Polled = Arc<BaseProducer<Deliveries>>;
 
@@ -64,6 +66,13 @@ pub(super) fn polled_producer(
 /// Sends what is lingering, and tells whether everything has been delivered.
 pub(super) fn pulse(producer: &Polled) -> bool {
     millbeck_native::flush(producer.client(), FLUSH_PULSE)
+}
+
+/// The same for one who waits. A short queue is likely to be delivered before the pulse is over, with
+/// nothing behind a request to spin on.
+pub(super) fn first_pulse(producer: &Polled) -> bool {
+    let short = producer.in_flight_count() < SHORT_QUEUE_RECORDS;
+    millbeck_native::flush(producer.client(), if short { LONG_PULSE } else { FLUSH_PULSE })
 }
 
 /// Hears every delivery report, on the polling thread.

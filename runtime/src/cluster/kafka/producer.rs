@@ -15,19 +15,22 @@ use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::watch;
 
-use super::deliveries::{Polled, TRACKED, polled_producer, pulse};
+use super::deliveries::{Polled, TRACKED, first_pulse, polled_producer, pulse};
 use super::errors::{Listener, from_code, from_kafka};
 use super::unsent::{QUEUED_OVERHEAD, Unsent};
 use super::{KafkaConsumer, settings, watchdog};
 use crate::blocking::Blocking;
 use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, evicted};
 use crate::config::Config;
+use crate::layout::control_topic_of;
 use crate::pace::give_way;
 
 const DELIVERY_PAUSE: Duration = Duration::from_millis(3);
 /// A queue that stays full this long holds only batches that are not full, and has to be flushed.
 const FULL_QUEUE_PATIENCE: Duration = Duration::from_millis(15);
 const REBALANCE_PAUSE: Duration = Duration::from_millis(50);
+/// What librdkafka waits if it looks for the transactions' coordinator before it has a connection.
+const COORDINATOR_RETRY: Duration = Duration::from_millis(500);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The blocking half, which lives on the producer's thread.
@@ -138,9 +141,11 @@ impl Sender {
     fn flush(&self) -> Result<HashMap<TopicPartition, i64>> {
         let since = Instant::now();
         self.producer.context().wake();
-        while !pulse(&self.producer) {
+        let mut delivered = first_pulse(&self.producer);
+        while !delivered {
             self.check(since)?;
             std::thread::sleep(DELIVERY_PAUSE);
+            delivered = pulse(&self.producer);
         }
         self.check(Instant::now())?;
         Ok(std::mem::take(&mut self.producer.context().outcome().ends))
@@ -240,6 +245,7 @@ impl KafkaProducer {
         let abandoned = Arc::<AtomicBool>::default();
         let (flag, linger, listener) = (abandoned.clone(), config.linger, Listener::new(config));
         let allowance = settings::producer_allowance(config);
+        let control = control_topic_of(config.application_id());
         let create = move || {
             give_way();
             let producer = polled_producer(&settings, listener, linger)?;
@@ -254,6 +260,8 @@ impl KafkaProducer {
                 unsent: Unsent::default(),
             };
             if transactional {
+                // This only makes a connection. If it fails, the next call says why.
+                let _ = sender.producer.client().fetch_metadata(Some(&control), COORDINATOR_RETRY);
                 let initialized = sender.producer.init_transactions(timeout);
                 initialized.map_err(|error| sender.explain("initialize transactions", &error))?;
             }

@@ -35,6 +35,8 @@ mod kinds;
 mod limits;
 mod orders;
 mod prefetch;
+#[cfg(target_os = "linux")]
+mod priority;
 mod process;
 mod processing;
 mod queries;

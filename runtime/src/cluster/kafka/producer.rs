@@ -65,6 +65,14 @@ impl Sender {
         Ok(())
     }
 
+    /// Asks about `topic` only to have a connection. If that fails, the next call says why.
+    fn connect(&self, topic: &str) {
+        // The first answer can come from the bootstrap address, whose connection is then dropped.
+        for _ in 0..2 {
+            let _ = self.producer.client().fetch_metadata(Some(topic), COORDINATOR_RETRY);
+        }
+    }
+
     fn begin(&mut self) -> Result<()> {
         if self.transactional && !self.in_transaction {
             self.producer
@@ -260,8 +268,7 @@ impl KafkaProducer {
                 unsent: Unsent::default(),
             };
             if transactional {
-                // This only makes a connection. If it fails, the next call says why.
-                let _ = sender.producer.client().fetch_metadata(Some(&control), COORDINATOR_RETRY);
+                sender.connect(&control);
                 let initialized = sender.producer.init_transactions(timeout);
                 initialized.map_err(|error| sender.explain("initialize transactions", &error))?;
             }

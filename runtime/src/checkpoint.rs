@@ -196,6 +196,11 @@ impl Checkpoints {
     }
 
     pub fn start_if_due(&mut self, state: &mut TaskState) {
+        self.start_at(2, state);
+    }
+
+    /// It is due, among other times, when one of so many `parts` of the budget is committed.
+    fn start_at(&mut self, parts: usize, state: &mut TaskState) {
         let (limit, backlog) = (self.budget().limit.bytes, state.backlog());
         let releasable = (backlog.open + backlog.sealed).bytes;
         state.fit_in(limit + MemoryBudget::for_releases(limit).saturating_sub(releasable));
@@ -209,7 +214,7 @@ impl Checkpoints {
             self.last.0.elapsed() >= self.instance.config.checkpoint_interval
                 && self.is_behind(state)
         };
-        if state.backlog().committed.reaches(self.budget().limit, 2) || unlogged() || old() {
+        if state.backlog().committed.reaches(self.budget().limit, parts) || unlogged() || old() {
             self.start(state);
         }
     }
@@ -219,12 +224,13 @@ impl Checkpoints {
         self.instance.config.checkpoint_interval.max(Duration::from_millis(100))
     }
 
-    /// Holds a restore back while its writes fill the budget.
+    /// Holds a restore back while its writes fill the budget. They get all of it, since a restore is
+    /// bound by how often the file is rewritten, and other tasks read their logs meanwhile.
     pub async fn keep_within(&mut self, state: &mut TaskState) -> Result<()> {
+        self.start_at(1, state);
         if self.budget().is_spent(state) || self.written().now_or_never().is_some() {
             self.finish(state).await?;
         }
-        self.start_if_due(state);
         Ok(())
     }
 

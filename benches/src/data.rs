@@ -73,15 +73,15 @@ fn timed(numbers: impl Iterator<Item = u64>) -> impl Iterator<Item = (u64, i64)>
 pub struct Broker {
     pub address: String,
     /// Of every topic.
-    pub partitions: i32,
+    partitions: i32,
     config: ClientConfig,
 }
 
 impl Broker {
-    pub fn new(address: &str) -> Self {
+    pub fn new(address: &str, partitions: i32) -> Self {
         Self {
             address: address.to_owned(),
-            partitions: PARTITIONS,
+            partitions,
             config: ClientConfig::new().set("bootstrap.servers", address).clone(),
         }
     }

@@ -64,6 +64,9 @@ struct Options {
     /// The number of input records of the first six
     #[arg(long, default_value_t = 5_000_000, value_parser = clap::value_parser!(u64).range(100_000..))]
     records: u64,
+    /// The number of their partitions
+    #[arg(long, default_value_t = data::PARTITIONS, value_parser = clap::value_parser!(i32).range(1..))]
+    partitions: i32,
     /// The number of runs behind each median
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
@@ -100,12 +103,15 @@ fn run(options: &Options) -> Result<()> {
         options.system_allocator != cfg!(feature = "mimalloc"),
         "it was built with the other allocator"
     );
-    let harness =
-        Harness { broker: Broker::new(&options.broker), classpath: options.classpath.clone() };
+    let harness = |partitions| Harness {
+        broker: Broker::new(&options.broker, partitions),
+        classpath: options.classpath.clone(),
+    };
     let workloads =
         if options.workloads.is_empty() { &compare::WORKLOADS[..] } else { &options.workloads };
     let compared = workloads.iter().filter(|it| compare::WORKLOADS.contains(it));
-    compare::run(&harness, options, &Vec::from_iter(compared.copied()))?;
+    compare::run(&harness(options.partitions), options, &Vec::from_iter(compared.copied()))?;
+    let harness = harness(data::PARTITIONS);
     workloads.iter().try_for_each(|workload| match workload {
         Workload::Map
         | Workload::Count

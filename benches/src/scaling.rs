@@ -35,8 +35,7 @@ pub fn sizes(harness: &Harness, options: &Options) -> Result<()> {
         (usual, KEYS, PARTITIONS * 100),
     ];
     for (records, keys, partitions) in cases {
-        let mut broker = Broker::new(&harness.broker.address);
-        broker.partitions = partitions;
+        let broker = Broker::new(&harness.broker.address, partitions);
         let harness = Harness { broker, classpath: String::new() };
         let input = harness.broker.fill(
             &format!("scaling-{records}-{keys}-{partitions}"),

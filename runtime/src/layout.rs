@@ -145,6 +145,15 @@ impl Layout {
         topics.map(move |topic| (topic, TopicPartition::new(topic.name.as_str(), task.partition)))
     }
 
+    /// Whether input partitions have to advance together. A task with several needs a record of each,
+    /// calls overlap only among tasks that have input, and a partition that runs ahead makes the
+    /// others' records late in a repartition topic.
+    pub fn reads_abreast(&self, topology: &Topology) -> bool {
+        let alone = |topics: &Vec<InputTopic>| matches!(&topics[..], [only] if !only.repartition);
+        !self.inputs.iter().all(alone)
+            || topology.sub_topologies().iter().any(|sub| sub.makes_calls())
+    }
+
     fn check_read_once(&self) -> Result<()> {
         let mut seen = BTreeSet::new();
         match self.inputs.iter().flatten().find(|topic| !seen.insert(&topic.name)) {
@@ -368,4 +377,47 @@ fn check_copartitioned(
     );
     Err(Error::new(ErrorKind::Topic, message)
         .advise("Give them equal counts, or send one through a repartition"))
+}
+
+#[cfg(test)]
+mod tests {
+    use millbeck_core::Record;
+    use millbeck_core::serdes::Utf8;
+    use millbeck_processor::topology::{Node, TopologyBuilder};
+    use millbeck_processor::{AsyncContext, AsyncProcessor, Calls};
+
+    use super::*;
+
+    type Text = Record<String, String>;
+
+    struct Call;
+
+    impl AsyncProcessor for Call {
+        type In = Text;
+        type Out = Text;
+
+        async fn process(&self, _: &AsyncContext<Self>, _: Text) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    fn reads_abreast(middle: impl Fn(&mut TopologyBuilder, Node<Text>) -> Node<Text>) -> bool {
+        let mut builder = Topology::builder();
+        let first = builder.source("a", Utf8, Utf8);
+        let last = middle(&mut builder, first);
+        builder.sink("out", last, Utf8, Utf8);
+        let config = Config::builder("app").bootstrap_servers("unused").build().unwrap();
+        let (topology, counts) = (builder.build().unwrap(), [("a".into(), 4), ("b".into(), 4)]);
+        Layout::plan(&topology, &config, &counts.into()).unwrap().reads_abreast(&topology)
+    }
+
+    #[test]
+    fn input_is_read_abreast_for_several_inputs_a_repartition_or_calls() {
+        assert!(!reads_abreast(|_, node| node));
+        assert!(reads_abreast(|it, node| node.merge(it.source("b", Utf8, Utf8))));
+        assert!(reads_abreast(|it, node| it.repartition("again", node, Utf8, Utf8)));
+        assert!(reads_abreast(|it, node| {
+            it.processor("call", node).build_async(Calls::up_to(2), || Call)
+        }));
+    }
 }

@@ -95,9 +95,10 @@ impl Round {
         let (tasks, peers) = (topics.layout.tasks(), instance.roster.borrow().len());
         let likely = |all: usize| all.min((2 * all).div_ceil(peers.max(1)));
         let inputs = tasks.iter().flat_map(|&task| topics.layout.inputs_of(task)).count();
+        let abreast = topics.layout.reads_abreast(&instance.topology);
         let (writing, input, changelogs) = tokio::try_join!(
             writing,
-            cluster.consumer(Purpose::Input, likely(inputs)),
+            cluster.consumer(Purpose::Input { abreast }, likely(inputs)),
             cluster.consumer(Purpose::Restore, likely(tasks.len())),
         )?;
 

@@ -12,7 +12,7 @@ use crate::punctuation::Call;
 impl Task {
     /// Whether it has an async node.
     pub fn makes_calls(&self) -> bool {
-        self.graph.stages > 0
+        self.graph.makes_calls()
     }
 
     /// Whether any call is in flight, or any result has yet to be handed on.

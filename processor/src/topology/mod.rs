@@ -140,6 +140,11 @@ impl SubTopology {
         self.nodes.iter().filter(uses).map(|node| &*node.name)
     }
 
+    /// Whether it has an async node.
+    pub fn makes_calls(&self) -> bool {
+        self.stages > 0
+    }
+
     pub(crate) fn store_place(&self, store: Id) -> Option<StorePlace> {
         let find = |plans: &[StorePlan]| plans.iter().position(|plan| plan.id == store);
         let own = find(&self.stores).map(StorePlace::Own);

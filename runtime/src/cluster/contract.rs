@@ -278,7 +278,7 @@ async fn an_end_that_is_too_early_is_asked_for_again(it: Fixture) {
 async fn a_feed_that_is_not_read_holds_back_no_other(it: Fixture) {
     let (mut producer, large) = (it.producer(None).await, "x".repeat(1000));
     it.write(&mut producer, (0..20_000).map(|_| value(&large))).await.unwrap();
-    let consumer = it.cluster.consumer(Purpose::Input, 2).await.unwrap();
+    let consumer = it.cluster.consumer(Purpose::Input { abreast: false }, 2).await.unwrap();
     let mut neglected = consumer.read(it.data.clone(), 0);
     let first = neglected.next().await.unwrap().unwrap().records.len();
     let mut other = consumer.read(TopicPartition::new(it.data.topic.clone(), 1), 0);
@@ -303,7 +303,7 @@ async fn a_partition_that_is_read_again_starts_exactly_where_it_is_asked_to(it: 
     const END: i64 = 30_000;
     let values = numbered(0..END, 100);
     it.write(&mut it.producer(None).await, values.iter().map(|text| value(text))).await.unwrap();
-    let consumer = it.cluster.consumer(Purpose::Input, 1).await.unwrap();
+    let consumer = it.cluster.consumer(Purpose::Input { abreast: false }, 1).await.unwrap();
     // Each feed is dropped with more fetched, or on its way, than has been taken.
     for offset in [0, 0, 12_345, 7, 20_001, 20_000, 1].repeat(3) {
         let (mut feed, mut next) = (consumer.read(it.data.clone(), offset), offset);
@@ -336,7 +336,7 @@ async fn readers_that_hold_the_whole_allowance_hold_back_no_other(it: Fixture) {
     producer.flush().await.unwrap();
 
     // Like one task that needs a head from each input: seven heads are more than the allowance.
-    let consumer = it.cluster.consumer(Purpose::Input, 16).await.unwrap();
+    let consumer = it.cluster.consumer(Purpose::Input { abreast: true }, 16).await.unwrap();
     let mut inputs = Vec::from_iter((0..16).map(|index| (consumer.read(at(index), 0), Vec::new())));
     while inputs.iter().any(|(_, read)| read.len() < values.len()) {
         for (feed, read) in inputs.iter_mut().filter(|(_, read)| read.len() < values.len()) {

@@ -84,8 +84,9 @@ impl Group {
 /// What a consumer is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// Source topics, at the configured isolation level.
-    Input,
+    /// Source topics, at the configured isolation level. Unless they must be read `abreast`, some
+    /// partitions may get well ahead of the others.
+    Input { abreast: bool },
     /// Changelogs, always read-committed.
     Restore,
     /// Global stores' topics, likewise.

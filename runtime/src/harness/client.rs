@@ -103,7 +103,7 @@ struct DistantConsumer {
 
 impl Consumer for DistantConsumer {
     fn read(&self, partition: TopicPartition, offset: i64) -> Feed {
-        if self.purpose == Purpose::Input {
+        if matches!(self.purpose, Purpose::Input { .. }) {
             self.link.world.note_reader(self.link.process, &partition);
         }
         let (link, splitter) = (self.link.clone(), self.link.clone());

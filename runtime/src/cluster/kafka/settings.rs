@@ -109,7 +109,7 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, shares: Shares) -> Cli
         ("check.crcs", "true"),
     ];
     let (client, role, committed_only) = match purpose {
-        Purpose::Input => (Client::MainConsumer, "input", config.read_committed),
+        Purpose::Input { .. } => (Client::MainConsumer, "input", config.read_committed),
         Purpose::Restore => (Client::RestoreConsumer, "restore", true),
         Purpose::Global => (Client::GlobalConsumer, "global", true),
         Purpose::Control => (Client::RestoreConsumer, "control", true),

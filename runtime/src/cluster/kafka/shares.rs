@@ -15,16 +15,19 @@ pub(super) struct Shares {
     pub allowance: usize,
     /// One partition's part of the allowance.
     share: usize,
+    /// Whether a partition may be fetched beyond that, while others wait for their turns.
+    borrows: bool,
 }
 
 impl Shares {
     pub fn new(config: &Config, purpose: Purpose, partitions: usize) -> Self {
         let allowance = match purpose {
-            Purpose::Input => config.budget.input(),
+            Purpose::Input { .. } => config.budget.input(),
             Purpose::Restore | Purpose::Global => config.budget.restore(),
             Purpose::Control => config.budget.control(),
         };
-        Self { allowance, share: allowance / partitions.max(FETCHES_IN_RESPONSE) }
+        let borrows = purpose == Purpose::Input { abreast: false };
+        Self { allowance, share: allowance / partitions.max(FETCHES_IN_RESPONSE), borrows }
     }
 
     /// The bytes on the wire of one response. Tiny records take twelve times as much once they are
@@ -33,10 +36,11 @@ impl Shares {
         (self.allowance / 12).clamp(LEAST_FETCH, 16 << 20)
     }
 
-    /// The same for one partition. It has a floor, since partitions can take turns.
+    /// The same for one partition. Small is slow: if producers' batches are larger than this, the
+    /// broker answers for only one partition at a time.
     pub fn fetch(self) -> usize {
         let most = (self.response() / FETCHES_IN_RESPONSE).clamp(LEAST_FETCH, 1 << 20);
-        (self.share / 12).max(16 << 10).min(most)
+        if self.borrows { most } else { (self.share / 12).max(16 << 10).min(most) }
     }
 
     /// librdkafka fetches no more for a partition that has this many bytes of values queued...
@@ -52,5 +56,19 @@ impl Shares {
     /// The most that a reader is handed at once, unless it is a single record.
     pub fn batch(self) -> usize {
         (self.share / 16).clamp(1, 1 << 20)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fetches_shrink_with_the_partitions_only_if_those_are_read_abreast() {
+        let config = Config::builder("app").bootstrap_servers("unused").build().unwrap();
+        let kilobytes = |abreast| {
+            [4, 40, 400].map(|n| Shares::new(&config, Purpose::Input { abreast }, n).fetch() >> 10)
+        };
+        assert_eq!([kilobytes(false), kilobytes(true)], [[682; 3], [682, 68, 16]]);
     }
 }

@@ -116,7 +116,8 @@ impl Cluster for Connection {
     }
 
     async fn consumer(&self, purpose: Purpose, _partitions: usize) -> Result<Arc<dyn Consumer>> {
-        let committed_only = purpose != Purpose::Input || self.config.read_committed;
+        let committed_only =
+            !matches!(purpose, Purpose::Input { .. }) || self.config.read_committed;
         Ok(Arc::new(MemoryConsumer { cluster: self.cluster.clone(), committed_only }))
     }
 

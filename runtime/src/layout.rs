@@ -396,7 +396,7 @@ mod tests {
         type In = Text;
         type Out = Text;
 
-        async fn process(&self, _: &AsyncContext<Self>, _: Text) -> Result<()> {
+        async fn process(&self, _: &AsyncContext<Self>, _: Text) -> anyhow::Result<()> {
             Ok(())
         }
     }

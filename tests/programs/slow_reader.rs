@@ -1,7 +1,7 @@
-//! `slow_reader PROPERTIES TOPIC MICROSECONDS` spends that long on each record, until it is killed.
+//! `slow_reader PROPERTIES TOPICS MICROSECONDS` spends that long on each record, until it is killed.
 //!
-//! Each value starts with its number within its partition. The program fails on one that is out of
-//! turn.
+//! Commas separate the topics. Each value starts with its number within its task. The program fails
+//! on one that is out of turn.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -39,12 +39,13 @@ impl Processor for Slow {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [properties, topic, micros] = &arguments[..] else {
-        anyhow::bail!("usage: slow_reader PROPERTIES TOPIC MICROSECONDS")
+    let [properties, topics, micros] = &arguments[..] else {
+        anyhow::bail!("usage: slow_reader PROPERTIES TOPICS MICROSECONDS")
     };
     let micros = micros.parse()?;
     let mut builder = Topology::builder();
-    let records = builder.source(topic.as_str(), Ignore, Bytes);
+    let sources = topics.split(',').map(|topic| builder.source(topic, Ignore, Bytes));
+    let records = sources.reduce(|all, one| all.merge(one)).context("no topic")?;
     let _ = builder.processor("slow", records).build(move || Slow { micros, next: 0 });
     let config = Config::builder("slow-reader").properties_file(properties)?.build()?;
     let application = Application::start(builder.build()?, config).await?;

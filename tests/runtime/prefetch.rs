@@ -67,7 +67,8 @@ struct Reader {
 }
 
 impl Reader {
-    fn start(bed: Bed, topic: String, micros_a_record: u64) -> Self {
+    /// Only the first of the topics has records.
+    fn start(bed: Bed, topics: &[&str], micros_a_record: u64) -> Self {
         let (path, state) = (bed.state.path().join("app.properties"), bed.state.path().display());
         let properties = format!(
             "application.id={}\nbootstrap.servers={}\nstate.dir={state}\n\
@@ -77,9 +78,10 @@ impl Reader {
         );
         fs::write(&path, properties).unwrap();
         let mut command = Command::new(example("slow_reader"));
-        command.arg(path).arg(&topic).arg(micros_a_record.to_string());
+        command.arg(path).arg(topics.join(",")).arg(micros_a_record.to_string());
         // So that the resident set follows what is allocated, rather than what the allocator hoards.
         command.env("MIMALLOC_ALLOW_THP", "0").env("MIMALLOC_PURGE_DELAY", "0");
+        let topic = topics[0].to_owned();
         Self { process: Process::spawn(&mut command), bed, topic, members: BTreeSet::new() }
     }
 
@@ -115,23 +117,30 @@ impl Reader {
     }
 }
 
-/// One reader meets the backlog all at once when it has caught up, and another when it starts.
+/// One reader meets the backlog all at once when it has caught up, and another when it starts. A third
+/// has two inputs, and so the small fetches that keep partitions abreast.
 async fn memory_levels_off(backlog: Backlog) {
     let bed = Bed::kafka();
     let (topic, later) = (bed.topic("in", PARTITIONS as u32).await, bed.sibling());
+    let (empty, third) = (bed.topic("empty", PARTITIONS as u32).await, bed.sibling());
     let small = Backlog { value_bytes: 8, random_bytes: 0, ..backlog };
     small.write(&bed, &topic, 0..1).await;
-    let mut running = Reader::start(bed, topic.clone(), backlog.micros_a_record);
+    let mut running = Reader::start(bed, &[&topic], backlog.micros_a_record);
     running.reaches(1).await;
     let idle = running.mib("VmRSS:");
 
     backlog.write(&running.bed, &topic, 1..backlog.records).await;
-    let mut starting = Reader::start(later, topic, backlog.micros_a_record);
-    tokio::join!(running.reaches(backlog.records), starting.reaches(backlog.records));
+    let mut starting = Reader::start(later, &[&topic], backlog.micros_a_record);
+    let mut merging = Reader::start(third, &[&topic, &empty], backlog.micros_a_record);
+    let end = backlog.records;
+    tokio::join!(running.reaches(end), starting.reaches(end), merging.reaches(end));
 
-    let peaks = [&running, &starting].map(|reader| reader.mib("VmHWM:"));
-    println!("{idle} MiB idle, and peaks of {peaks:?} MiB for a running and a starting reader");
-    assert!(peaks.iter().all(|&peak| peak <= idle + ALLOWANCE_MIB + SLACK_MIB));
+    let peaks = [&running, &starting, &merging].map(|reader| reader.mib("VmHWM:"));
+    println!("{idle} MiB idle, and peaks of {peaks:?} MiB when running, starting and merging");
+    // A task with two inputs holds a record of one while it learns whether the other is empty.
+    let heads = (backlog.value_bytes as u64 * PARTITIONS as u64) >> 20;
+    let limits = [0, 0, heads].map(|held| idle + ALLOWANCE_MIB + SLACK_MIB + held);
+    assert!(peaks.into_iter().zip(limits).all(|(peak, limit)| peak <= limit));
 }
 
 #[tokio::test]

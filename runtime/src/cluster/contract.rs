@@ -267,6 +267,22 @@ async fn an_offset_out_of_range_is_an_error(it: Fixture) {
     }
 }
 
+async fn a_new_topic_has_its_ends_as_soon_as_it_is_described(it: Fixture) {
+    const PARTITIONS: u32 = 50;
+    let topic = format!("{}-new", it.name);
+    // Made beside the asking, since a broker can open them all before it answers the creator.
+    let creating = it.cluster.create_topics(vec![spec(&topic, PARTITIONS)]);
+    let asking = async {
+        eventually(async || it.cluster.describe(vec![topic.clone()]).await.ok()?.remove(&topic))
+            .await;
+        for partition in 0..PARTITIONS {
+            let at = TopicPartition::new(topic.as_str(), partition);
+            assert_eq!(it.cluster.extent(&at).await.unwrap(), 0..0);
+        }
+    };
+    tokio::join!(creating, asking).0.unwrap();
+}
+
 async fn an_end_that_is_too_early_is_asked_for_again(it: Fixture) {
     let mut producer = it.producer(None).await;
     let mut asking = std::pin::pin!(it.cluster.extent_reaching(&it.data, 1));
@@ -380,6 +396,7 @@ contract!(
     only_the_member_that_claimed_can_commit,
     a_group_has_one_leader_and_unique_member_ids,
     an_offset_out_of_range_is_an_error,
+    a_new_topic_has_its_ends_as_soon_as_it_is_described,
     an_end_that_is_too_early_is_asked_for_again,
     a_feed_that_is_not_read_holds_back_no_other,
     a_partition_that_is_read_again_starts_exactly_where_it_is_asked_to;

@@ -252,12 +252,28 @@ impl Cluster for Connection {
     }
 
     async fn extent(&self, partition: &TopicPartition) -> Result<Range<i64>> {
-        let (at, timeout) = (partition.clone(), self.config.request_timeout());
-        let failed =
-            |error, at| from_kafka("find the end of a partition", &error).on_partition(&at);
-        self.metadata
-            .ask(move |client| extent(client, &at, timeout).map_err(|it| failed(it, at)))
-            .await
+        const PAUSE: Duration = Duration::from_millis(25);
+        let (began, timeout) = (Instant::now(), self.config.request_timeout());
+        loop {
+            let at = partition.clone();
+            let ask = move |client: &KafkaConsumer| match extent(client, &at, timeout) {
+                Ok(extent) => Ok(Some(extent)),
+                // A new partition's leader is named before it has opened the log.
+                Err(error)
+                    if error.rdkafka_error_code() == Some(Code::NotLeaderForPartition)
+                        && began.elapsed() < timeout =>
+                {
+                    Ok(None)
+                }
+                Err(error) => {
+                    Err(from_kafka("find the end of a partition", &error).on_partition(&at))
+                }
+            };
+            match self.metadata.ask(ask).await? {
+                Some(extent) => return Ok(extent),
+                None => tokio::time::sleep(PAUSE).await,
+            }
+        }
     }
 
     async fn committed(

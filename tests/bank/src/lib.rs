@@ -1,5 +1,8 @@
 //! Moves money between accounts, through an async step, a repartition, a join, a store and a
-//! windowed sum. `millbeck-chaos` describes its topics.
+//! windowed sum. [`audit`] describes its topics.
+
+// A link to `millbeck-chaos`'s library: `cargo package` refuses a dependency that is not published.
+pub mod audit;
 
 use std::time::Duration;
 
@@ -9,7 +12,8 @@ use millbeck::serdes::{I64, Json, Utf8};
 use millbeck::{
     Calls, Context, KeyValue, Optimization, Processor, Record, Result, StoreBuilder, Topology,
 };
-use millbeck_chaos::WINDOW_MS;
+
+use crate::audit::WINDOW_MS;
 
 /// The `application.id`.
 pub const ID: &str = "bank";

@@ -1,0 +1,1 @@
+../../chaos/src/lib.rs

@@ -8,6 +8,7 @@
 //! | [`TopicHandle`] | It allocates the topic's name and looks it up, under a lock, for each record |
 //! | [`flush`] | It polls in steps of 100 ms, and does not cut `linger.ms` short |
 //! | [`set_token`] | It gives an admin client no OAUTHBEARER token |
+//! | [`knows_brokers`], [`add_brokers`] | It cannot tell that a client has no broker left, or give it one |
 //! | [`describe_group`] | It asks every broker, and fails if any one is unreachable |
 //! | [`group_offsets`] | It asks only about its own group, and only for partitions that it names |
 //! | [`describe_topics`] | It has no topic ids, which tell a recreated topic from the old one |
@@ -384,6 +385,25 @@ pub fn set_token<C: ClientContext>(
             Code::NoError => Ok(()),
             code => Err((code, string(text))),
         }
+    }
+}
+
+/// Whether a client knows any broker from the cluster's metadata. Bootstrap servers do not count.
+pub fn knows_brokers<C: ClientContext>(client: &Client<C>) -> bool {
+    let mut count = 0;
+    // SAFETY: the client is alive, and the list of ids is ours to free.
+    unsafe {
+        let ids = c::rd_kafka_brokers_learned_ids(client.native_ptr(), &mut count);
+        c::rd_kafka_mem_free(ptr::null_mut(), ids.cast());
+    }
+    count > 0
+}
+
+/// Gives a client those of these bootstrap servers that it lacks. What is not an address is left out.
+pub fn add_brokers<C: ClientContext>(client: &Client<C>, servers: &str) {
+    if let Ok(servers) = CString::new(servers) {
+        // SAFETY: the client is alive, and librdkafka copies the list.
+        unsafe { c::rd_kafka_brokers_add(client.native_ptr(), servers.as_ptr()) };
     }
 }
 

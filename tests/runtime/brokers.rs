@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
-use millbeck::{ConfigBuilder, ErrorKind};
+use millbeck::{Application, ConfigBuilder, ErrorKind};
+use rdkafka::consumer::Consumer;
 use tempfile::TempDir;
 
 use crate::bed::*;
@@ -53,6 +54,12 @@ impl OwnBroker {
         );
     }
 
+    async fn names_itself(&self) -> bool {
+        let client = self.bed().broker().consumer("unused");
+        let ask = move || client.fetch_metadata(None, Duration::from_secs(1));
+        blocking(move || ask().is_ok_and(|it| !it.brokers().is_empty())).await
+    }
+
     async fn stop(&mut self) {
         let process = self.process.take();
         blocking(move || drop(process)).await;
@@ -73,20 +80,23 @@ async fn an_unreachable_broker_is_an_error_at_start() {
     );
 }
 
-#[tokio::test]
-async fn applications_ride_out_a_broker_restart_and_close_without_a_broker() {
-    let mut broker = OwnBroker::new();
-    broker.start().await;
+/// Has an application of each guarantee in the middle of its input when the broker `fails`, and
+/// checks its results once that `recovers`.
+async fn ride_out(
+    broker: &mut OwnBroker,
+    adjust: fn(ConfigBuilder) -> ConfigBuilder,
+    fails: impl AsyncFnOnce(&mut OwnBroker, &[&Application]),
+    recovers: impl AsyncFnOnce(&mut OwnBroker),
+) -> Vec<(Bed, Application)> {
     let mut runs = Vec::new();
     for guarantee in GUARANTEES {
         let bed = broker.bed();
         let (input, output) = bed.in_and_out(2).await;
         bed.produce_keys(&input, 10, 300).await;
-        // Slow enough to be in the middle of its input when the broker goes.
         let gate = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(true));
         let topology = slow_count(&input, &output, gate.clone());
         let tuned = |config: ConfigBuilder| {
-            config
+            adjust(config)
                 .guarantee(guarantee)
                 .commit_interval(Duration::from_millis(100))
                 .set("close.timeout.ms", 2000)
@@ -95,13 +105,13 @@ async fn applications_ride_out_a_broker_restart_and_close_without_a_broker() {
         runs.push((guarantee, bed, input, output, application, gate));
     }
     until(async || runs.iter().all(|run| run.4.stats().commits > 1)).await;
-    broker.stop().await;
+    fails(broker, &Vec::from_iter(runs.iter().map(|run| &run.4))).await;
     assert!(
         runs.iter().all(|run| run.4.stats().processed < 3000),
-        "the input ran out before the broker stopped"
+        "the input ran out before the broker failed"
     );
     runs.iter().for_each(|run| run.5.store(false, Ordering::Relaxed));
-    broker.start().await;
+    recovers(broker).await;
 
     for (guarantee, bed, input, output, application, _) in &runs {
         bed.produce_keys(input, 10, 100).await;
@@ -116,14 +126,57 @@ async fn applications_ride_out_a_broker_restart_and_close_without_a_broker() {
                 .all(|counts| (1..=400).all(|count| counts.contains(&count)))
         );
     }
+    runs.into_iter().map(|(_, bed, .., application, _)| (bed, application)).collect()
+}
+
+#[tokio::test]
+async fn applications_ride_out_a_broker_restart_and_close_without_a_broker() {
+    let mut broker = OwnBroker::new();
+    broker.start().await;
+    let runs =
+        ride_out(&mut broker, |it| it, async |it, _| it.stop().await, async |it| it.start().await)
+            .await;
     broker.stop().await;
-    for (.., application, _) in runs {
+    for (_bed, application) in runs {
         // With nothing to commit it may close cleanly, or run into its deadline as it leaves the group.
         let outcome = within(application.close()).await;
         assert!(
             outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Unavailable),
             "{outcome:?}"
         );
+    }
+}
+
+/// A broker that misses its heartbeats is fenced. It goes on answering, and names no broker at all.
+#[tokio::test(flavor = "multi_thread")]
+async fn applications_ride_out_a_cluster_whose_every_broker_is_fenced() {
+    let mut broker = OwnBroker::new();
+    let heartbeats = Relay::to(broker.port + 1).await;
+    let extra = format!(
+        "controller.quorum.voters=1@{}\n\
+         broker.heartbeat.interval.ms=500\n\
+         broker.session.timeout.ms=4000\n\
+         controlled.shutdown.enable=false\n",
+        heartbeats.address
+    );
+    std::fs::write(broker.directory.path().join("extra.properties"), extra).unwrap();
+    broker.start().await;
+    // Every client asks for the brokers meanwhile, and at least once none is replaced.
+    let adjust = |config: ConfigBuilder| {
+        config.session_timeout(Duration::from_secs(60)).set("topics.check.interval.ms", 500)
+    };
+    let fails = async |broker: &mut OwnBroker, applications: &[&Application]| {
+        heartbeats.set_open(false);
+        until(async || !broker.names_itself().await).await;
+        // Until a transaction has timed out.
+        until(async || applications.iter().any(|it| it.stats().rollbacks > 0)).await;
+    };
+    let recovers = async |broker: &mut OwnBroker| {
+        heartbeats.set_open(true);
+        until(async || broker.names_itself().await).await;
+    };
+    for (_bed, application) in ride_out(&mut broker, adjust, fails, recovers).await {
+        within(application.close()).await.unwrap();
     }
 }
 

@@ -49,6 +49,7 @@ pub(super) fn polled_producer(
     spawn_thread("deliver", move || {
         let mut pulsed = Instant::now();
         while Arc::strong_count(&polled) > 1 {
+            polled.context().listener.keep_in_touch(polled.client());
             if polled.in_flight_count() == 0 && woken.recv_timeout(IDLE_POLL).is_err() {
                 polled.poll(Duration::ZERO);
                 continue;

@@ -4,12 +4,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use millbeck_core::{Error, ErrorKind};
-use rdkafka::ClientContext;
-use rdkafka::client::OAuthToken;
+use rdkafka::client::{Client, OAuthToken};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::{ClientConfig, ClientContext};
 
+use super::bootstrap::Bootstrap;
 use crate::config::{Config, Tokens};
 
 /// A client complains of a broker that is down many times a second.
@@ -104,10 +105,11 @@ pub(super) fn from_kafka(doing: &str, error: &KafkaError) -> Error {
 }
 
 /// Logs a client's complaints, and keeps the last: a call that times out does not say why.
-/// It also gives the client its tokens.
+/// It also gives the client its tokens, and its bootstrap servers when it has lost them.
 pub(super) struct Listener {
     complaints: Mutex<Complaints>,
     tokens: Option<Arc<Tokens>>,
+    bootstrap: Mutex<Bootstrap>,
 }
 
 #[derive(Default)]
@@ -118,8 +120,14 @@ struct Complaints {
 }
 
 impl Listener {
-    pub fn new(config: &Config) -> Self {
-        Self { complaints: Mutex::default(), tokens: config.tokens.clone() }
+    pub fn new(config: &Config, settings: &ClientConfig) -> Self {
+        let bootstrap = Mutex::new(Bootstrap::new(settings));
+        Self { complaints: Mutex::default(), tokens: config.tokens.clone(), bootstrap }
+    }
+
+    /// Whoever polls this listener's `client` has to call this as well.
+    pub fn keep_in_touch<C: ClientContext>(&self, client: &Client<C>) {
+        self.bootstrap.lock().unwrap_or_else(PoisonError::into_inner).restore(client);
     }
 
     fn complaints(&self) -> MutexGuard<'_, Complaints> {

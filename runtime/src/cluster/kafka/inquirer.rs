@@ -38,7 +38,8 @@ impl Inquirer {
 
     fn client(&self) -> Client {
         let new = || {
-            let (settings, listener) = (self.settings.clone(), Listener::new(&self.config));
+            let settings = self.settings.clone();
+            let listener = Listener::new(&self.config, &settings);
             let spawned = Blocking::spawn("inquire", move || new_consumer(&settings, listener));
             spawned
                 .map(|client| client.map(|client| (Arc::new(client), Answered::default())))

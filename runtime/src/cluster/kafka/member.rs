@@ -39,7 +39,8 @@ impl GroupMember {
         let member = Self { config: config.clone(), consumer, seat, leaving: Arc::default() };
         let leaving = member.leaving.clone();
         let subscribe = move || {
-            let consumer = new_consumer(&settings::member(&config), Listener::new(&config))?;
+            let settings = settings::member(&config);
+            let consumer = new_consumer(&settings, Listener::new(&config, &settings))?;
             consumer.subscribe(&[&topic]).map_err(|error| from_kafka(DOING, &error))?;
             let consumer = Arc::new(consumer);
             current.send_replace(Arc::downgrade(&consumer));
@@ -112,6 +113,7 @@ impl Echoes {
 }
 
 fn next_error(consumer: &KafkaConsumer) -> Option<KafkaError> {
+    consumer.context().keep_in_touch(consumer.client());
     consumer.poll(POLL_INTERVAL)?.err()
 }
 

@@ -1,5 +1,6 @@
 //! The cluster seam over rdkafka. Every call into librdkafka runs on one of this module's threads.
 
+mod bootstrap;
 mod consumer;
 mod deliveries;
 mod errors;
@@ -54,6 +55,7 @@ fn new_consumer(settings: &ClientConfig, listener: Listener) -> Result<KafkaCons
 fn serve_events(consumer: &KafkaConsumer) {
     // A log line ends a poll just as an empty queue does.
     while consumer.poll(Duration::ZERO).is_some() || consumer.context().take_has_logged() {}
+    consumer.context().keep_in_touch(consumer.client());
 }
 
 fn partition_list<'a>(
@@ -133,7 +135,8 @@ impl Connection {
     ) -> Result<T> {
         let (settings, timeout) =
             (settings::admin(&self.config), Some(self.config.request_timeout()));
-        let (listener, tokens) = (Listener::new(&self.config), self.config.tokens.clone());
+        let (listener, tokens) =
+            (Listener::new(&self.config, &settings), self.config.tokens.clone());
         let create = move || {
             const DOING: &str = "create an admin client";
             let admin: AdminClient<Listener> = settings
@@ -348,7 +351,8 @@ impl Cluster for Connection {
     async fn consumer(&self, purpose: Purpose, partitions: usize) -> Result<Arc<dyn Consumer>> {
         let shares = Shares::new(&self.config, purpose, partitions);
         let settings = settings::consumer(&self.config, purpose, shares);
-        Ok(Arc::new(consumer::Fetcher::spawn(settings, Listener::new(&self.config), shares).await?))
+        let listener = Listener::new(&self.config, &settings);
+        Ok(Arc::new(consumer::Fetcher::spawn(settings, listener, shares).await?))
     }
 
     async fn join(&self, topic: &str) -> Result<Arc<dyn Member>> {

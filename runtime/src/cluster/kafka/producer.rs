@@ -251,7 +251,8 @@ impl KafkaProducer {
         let transactional = spec.transactional_id.is_some();
         let timeout = settings::producer_timeout(config, &spec);
         let abandoned = Arc::<AtomicBool>::default();
-        let (flag, linger, listener) = (abandoned.clone(), config.linger, Listener::new(config));
+        let (flag, linger) = (abandoned.clone(), config.linger);
+        let listener = Listener::new(config, &settings);
         let allowance = settings::producer_allowance(config);
         let control = control_topic_of(config.application_id());
         let create = move || {

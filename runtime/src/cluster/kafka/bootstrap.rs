@@ -1,0 +1,56 @@
+//! Gives `bootstrap.servers` back to a client that has been left without any broker.
+//!
+//! While every broker is fenced, as when the last one shuts down or the controllers are out of reach,
+//! their metadata names none. librdkafka then drops all that it knows and, since none has failed, never
+//! bootstraps again.
+
+use std::time::{Duration, Instant};
+
+use rdkafka::client::Client;
+use rdkafka::{ClientConfig, ClientContext};
+
+const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+pub(super) struct Bootstrap {
+    servers: String,
+    due: Instant,
+    /// librdkafka keeps every list that it is given, so a long outage gets ever fewer.
+    wait: Duration,
+}
+
+impl Bootstrap {
+    pub fn new(settings: &ClientConfig) -> Self {
+        let servers = settings.get("bootstrap.servers").unwrap_or_default().to_owned();
+        Self { servers, due: Instant::now() + SHORTEST_WAIT, wait: SHORTEST_WAIT }
+    }
+
+    /// A client that is still trying its bootstrap servers looks the same, and takes no harm.
+    pub fn restore<C: ClientContext>(&mut self, client: &Client<C>) {
+        if self.is_due(millbeck_native::knows_brokers(client), Instant::now()) {
+            millbeck_native::add_brokers(client, &self.servers);
+        }
+    }
+
+    fn is_due(&mut self, knows_brokers: bool, now: Instant) -> bool {
+        if knows_brokers {
+            (self.due, self.wait) = (now, SHORTEST_WAIT);
+            return false;
+        }
+        let is_due = now >= self.due;
+        if is_due {
+            (self.due, self.wait) = (now + self.wait, LONGEST_WAIT.min(self.wait * 2));
+        }
+        is_due
+    }
+}
+
+#[test]
+fn the_servers_come_back_at_once_and_then_ever_more_rarely() {
+    let (mut bootstrap, start) = (Bootstrap::new(&ClientConfig::new()), Instant::now());
+    let knows_brokers = |second| second == 0 || (200..300).contains(&second);
+    let due = (0..305).filter(|&second| {
+        bootstrap.is_due(knows_brokers(second), start + Duration::from_secs(second))
+    });
+    assert_eq!(Vec::from_iter(due), [1, 2, 4, 8, 16, 32, 64, 124, 184, 300, 301, 303]);
+}

@@ -3,6 +3,7 @@ use std::fmt;
 use std::time::Duration;
 
 use millbeck_core::{Error, ErrorKind};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use schema_registry_converter::async_impl::schema_registry::{
     SrSettings, SrSettingsBuilder, post_schema,
 };
@@ -78,10 +79,15 @@ impl Registry {
         kind: SchemaType,
         schema: &str,
     ) -> Result<u32, Error> {
+        if matches!(subject, "" | "." | "..") {
+            let message =
+                format!("{subject:?} cannot name a subject in a URL: choose another name");
+            return Err(Error::new(ErrorKind::Config, message));
+        }
         let (began, mut pauses) = (Instant::now(), pauses());
         loop {
             let supplied = SuppliedSchema::new(None, kind.clone(), schema.to_owned());
-            let cause = match post_schema(&self.settings, subject.to_owned(), supplied).await {
+            let cause = match post_schema(&self.settings, escaped(subject), supplied).await {
                 Ok(registered) => return Ok(registered.id),
                 Err(cause) => cause,
             };
@@ -96,18 +102,36 @@ impl Registry {
                 continue;
             };
             return Err(Error::new(kind, format!("cannot register a schema under {subject:?}"))
-                .caused_by(cause));
+                .caused_by(reason(cause)));
         }
     }
+}
+
+/// The client puts a subject into its URL as it is, but for slashes.
+pub(crate) fn escaped(subject: &str) -> String {
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    utf8_percent_encode(subject, RESERVED).to_string()
 }
 
 pub(crate) fn pauses() -> impl Iterator<Item = Duration> {
     std::iter::successors(Some(FIRST_PAUSE), |pause| Some((*pause * 2).min(LONGEST_PAUSE)))
 }
 
-/// The registry's own code for an error. One from a proxy or a broken connection has none.
+/// The registry's own account of an error. One from a proxy or a broken connection has none.
+fn answer(error: &SRCError) -> Option<&RawError> {
+    error.source()?.downcast_ref()
+}
+
 pub(crate) fn error_code(error: &SRCError) -> Option<u32> {
-    Some(error.source()?.downcast_ref::<RawError>()?.error_code)
+    Some(answer(error)?.error_code)
+}
+
+/// The client's own text says the registry's twice, among its flags.
+pub(crate) fn reason(error: SRCError) -> anyhow::Error {
+    match answer(&error) {
+        Some(it) => anyhow::anyhow!("the registry answered {}: {}", it.error_code, it.message),
+        None => error.into(),
+    }
 }
 
 /// A code is an HTTP status, or one with two more digits.

@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Duration, Instant, sleep};
 
 use crate::Registry;
-use crate::registry::{error_code, pauses};
+use crate::registry::{error_code, escaped, pauses, reason};
 
 /// The only answer that makes a record a bad one. Any other failure may be the registry's.
 const SCHEMA_NOT_FOUND: u32 = 40403;
@@ -91,6 +91,7 @@ impl Schemas {
                     (denials == DENIALS).then(|| Err(anyhow!("the registry does not have it")))
                 }
                 Err(error) => {
+                    let error = reason(error);
                     tracing::warn!(
                         "records wait for the schema {id}, which cannot be fetched yet: {error}"
                     );
@@ -118,7 +119,8 @@ async fn texts(registry: &Registry, id: u32) -> Result<Vec<String>, SRCError> {
     let mut path = vec![get_schema_by_id(id, &registry.settings).await?];
     while let Some(schema) = path.last_mut() {
         match schema.references.pop().filter(|_| seen.len() < MOST_REFERENCES) {
-            Some(it) if seen.insert((it.subject.clone(), it.version)) => {
+            Some(mut it) if seen.insert((it.subject.clone(), it.version)) => {
+                it.subject = escaped(&it.subject);
                 path.push(get_referenced_schema(&registry.settings, &it).await?);
             }
             Some(_) => {}

@@ -13,6 +13,8 @@ macro_rules! on_both_clusters {
 }
 
 mod adoption;
+#[cfg(all(feature = "avro", feature = "protobuf"))]
+mod apicurio;
 mod bad_input;
 mod bed;
 mod brokers;

@@ -1,14 +1,10 @@
-//! The registry's serdes, against a local server that follows Confluent's REST API.
+//! The registry's serdes, against Apicurio.
 
-use std::sync::atomic::{AtomicU16, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
 
-use axum::extract::{Path, State};
-use axum::http::StatusCode;
-use axum::routing::{get, post};
-use axum::{Json, Router};
-use millbeck::registry::{JsonSchema, Protobuf, Registry};
+use axum::http::Method;
+use millbeck::registry::{JsonSchema, Protobuf};
 use millbeck::serdes::Utf8;
 use millbeck::{
     ConfigBuilder, ErrorKind, ErrorPolicy, Record, Serde, StoreBuilder, TestDriver, Topic, Topology,
@@ -16,6 +12,7 @@ use millbeck::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::apicurio::Apicurio;
 use crate::bed::*;
 use crate::topologies::*;
 
@@ -31,77 +28,6 @@ struct Payment {
     note: Option<String>,
 }
 
-#[derive(Default)]
-struct Server {
-    /// Each subject with what was posted to it. An id is its place, from 1.
-    schemas: Mutex<Vec<(String, Value)>>,
-    /// The status with which it answers everything, unless that is 0.
-    outage: AtomicU16,
-    refusals: AtomicU32,
-}
-
-type Reply = Result<Json<Value>, (StatusCode, Json<Value>)>;
-
-fn refusal(status: u16, code: u32) -> (StatusCode, Json<Value>) {
-    (status.try_into().unwrap(), Json(json!({ "error_code": code, "message": "refused" })))
-}
-
-impl Server {
-    async fn start() -> (Arc<Self>, Registry) {
-        let register = async |State(it): State<Arc<Self>>,
-                              Path(subject): Path<String>,
-                              body: String|
-               -> Reply {
-            it.check()?;
-            if subject == "incompatible" {
-                return Err(refusal(409, 409));
-            }
-            Ok(Json(json!({ "id": it.add(&subject, serde_json::from_str(&body).unwrap()) })))
-        };
-        let by_id = async |State(it): State<Arc<Self>>, Path(id): Path<usize>| -> Reply {
-            it.check()?;
-            it.schemas
-                .lock()
-                .unwrap()
-                .get(id - 1)
-                .map(|it| Json(it.1.clone()))
-                .ok_or(refusal(404, 40403))
-        };
-        let by_subject = async |State(it): State<Arc<Self>>,
-                                Path((subject, _)): Path<(String, u32)>|
-               -> Reply {
-            let schemas = it.schemas.lock().unwrap();
-            let place = schemas.iter().position(|it| it.0 == subject).ok_or(refusal(404, 40401))?;
-            Ok(Json(json!({ "id": place + 1, "schema": schemas[place].1["schema"] })))
-        };
-        let server = Arc::<Self>::default();
-        let router = Router::new()
-            .route("/subjects/{subject}/versions", post(register))
-            .route("/subjects/{subject}/versions/{version}", get(by_subject))
-            .route("/schemas/ids/{id}", get(by_id));
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}/", listener.local_addr().unwrap());
-        tokio::spawn(axum::serve(listener, router.with_state(server.clone())).into_future());
-        let registry = Registry::builder(&url)
-            .no_proxy()
-            .basic_auth("ada", "s3cret")
-            .patience(Duration::from_secs(1));
-        (server, registry.build().unwrap())
-    }
-
-    fn add(&self, subject: &str, schema: Value) -> u8 {
-        let mut schemas = self.schemas.lock().unwrap();
-        schemas.push((subject.into(), schema));
-        schemas.len() as u8
-    }
-
-    fn check(&self) -> Result<(), (StatusCode, Json<Value>)> {
-        let status = self.outage.load(Ordering::Relaxed);
-        self.refusals.fetch_add(u32::from(status > 0), Ordering::Relaxed);
-        if status == 0 { Ok(()) } else { Err(refusal(status, u32::from(status) * 100 + 1)) }
-    }
-}
-
 fn encoded<S: Serde>(serde: &S, item: &S::Item) -> Vec<u8> {
     let mut bytes = Vec::new();
     serde.serialize(item, &mut bytes).unwrap();
@@ -110,7 +36,7 @@ fn encoded<S: Serde>(serde: &S, item: &S::Item) -> Vec<u8> {
 
 #[tokio::test]
 async fn each_format_has_confluents_bytes() {
-    let (server, registry) = Server::start().await;
+    let (server, registry) = Apicurio::start().await;
     let payment = Payment { cents: 3, note: Some("a".into()) };
     let avro = registry.avro::<Payment>("a-value", NEW).await.unwrap();
     assert_eq!(encoded(&avro, &payment), [0, 0, 0, 0, 1, 6, 2, 2, b'a']);
@@ -122,7 +48,8 @@ async fn each_format_has_confluents_bytes() {
 
     assert_mentions(&avro.deserialize(&[0, 0x80, 0, 0, 1]).unwrap_err(), &["no schema can have"]);
 
-    let json = registry.json::<Payment>("j-value", r#"{"type":"object"}"#).await.unwrap();
+    let schema = r#"{"$schema":"http://json-schema.org/draft-07/schema#","type":"object"}"#;
+    let json = registry.json::<Payment>("j-value", schema).await.unwrap();
     assert_eq!(encoded(&json, &payment), b"\0\0\0\0\x02{\"cents\":3,\"note\":\"a\"}");
     assert_eq!(
         JsonSchema::<Payment>::reader().deserialize(&encoded(&json, &payment)).unwrap(),
@@ -131,21 +58,28 @@ async fn each_format_has_confluents_bytes() {
     assert_mentions(&json.deserialize(b"{\"cents\":3}").unwrap_err(), &["framing"]);
     assert!(JsonSchema::reader().serialize(&payment, &mut Vec::new()).is_err());
 
-    let proto =
-        registry.protobuf::<String>("p-value", "message Text { string value = 1; }").await.unwrap();
+    let text = r#"syntax = "proto3"; message Text { string value = 1; }"#;
+    let proto = registry.protobuf::<String>("p-value", text).await.unwrap();
     for (serde, path) in [(proto.clone(), &[0][..]), (proto.message_at(&[1, 0]), &[4, 2, 0])] {
         let bytes = encoded(&serde, &"hi".to_owned());
         assert_eq!(bytes, [&[0, 0, 0, 0, 3], path, b"\x0a\x02hi"].concat());
         assert_eq!(Protobuf::<String>::reader().deserialize(&bytes).unwrap(), "hi");
     }
-    let types =
-        Vec::from_iter(server.schemas.lock().unwrap().iter().map(|it| it.1["schemaType"].clone()));
-    assert_eq!(types, ["AVRO", "JSON", "PROTOBUF"]);
+    // Avro is the type that goes without saying.
+    for (subject, id, kind) in [("a", 1, None), ("j", 2, Some("JSON")), ("p", 3, Some("PROTOBUF"))]
+    {
+        let latest = server.get(&format!("/subjects/{subject}-value/versions/latest")).await;
+        assert_eq!((latest["id"].as_u64(), latest["schemaType"].as_str()), (Some(id), kind));
+    }
+    let again = registry.avro::<Payment>("a-value", NEW).await.unwrap();
+    assert_eq!(encoded(&again, &payment), encoded(&avro, &payment));
 
-    assert_eq!(
-        registry.avro::<Payment>("incompatible", NEW).await.unwrap_err().kind(),
-        ErrorKind::Config
-    );
+    server.ask(Method::PUT, "/config/a-value", json!({ "compatibility": "BACKWARD" })).await;
+    let narrower = registry.avro::<Payment>("a-value", OLD).await.unwrap_err();
+    assert_eq!(narrower.kind(), ErrorKind::Config);
+    assert_mentions(&narrower, &["a-value", "the registry answered 409", "INT not compatible"]);
+    let invalid = registry.protobuf::<String>("p-value", "message {").await.unwrap_err();
+    assert_eq!(invalid.kind(), ErrorKind::Config);
     server.outage.store(500, Ordering::Relaxed);
     let error = registry.avro::<Payment>("a-value", NEW).await.unwrap_err();
     assert!(error.kind() == ErrorKind::Unavailable && server.refusals.load(Ordering::Relaxed) > 1);
@@ -153,22 +87,42 @@ async fn each_format_has_confluents_bytes() {
 }
 
 #[tokio::test]
+async fn a_subject_is_text_and_not_a_part_of_the_url() {
+    let (server, registry) = Apicurio::start().await;
+    let subjects = ["100%41", "a/b", "a?b", "a#b", r"a\b", "a b+c", "größe"];
+    for subject in subjects {
+        registry.avro::<Payment>(subject, NEW).await.unwrap();
+    }
+    // No escape keeps these in a URL's path.
+    for subject in ["", ".", ".."] {
+        let error = registry.avro::<Payment>(subject, NEW).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Config);
+        assert_mentions(&error, &["cannot name a subject"]);
+    }
+    let known: BTreeSet<String> = serde_json::from_value(server.get("/subjects").await).unwrap();
+    assert_eq!(known, subjects.map(String::from).into());
+}
+
+#[tokio::test]
 async fn the_test_driver_waits_for_a_schema_with_references_and_a_renamed_field() {
-    let (server, registry) = Server::start().await;
+    let (server, registry) = Apicurio::start().await;
     let record = |name: &str, fields: Value| {
         json!({ "type": "record", "name": name, "fields": fields }).to_string()
     };
-    let reference = |name: &str| json!({ "name": name, "subject": name, "version": 1 });
+    let reference =
+        |name: &str| json!({ "name": name, "subject": format!("{name}?"), "version": 1 });
     let inner = record("Payment", json!([{ "name": "pence", "type": "int" }]));
-    server.add("Payment", json!({ "schema": inner }));
+    server.add("Payment%3F", json!({ "schema": inner })).await;
     let middle = record("Refunds", json!([{ "name": "last", "type": ["null", "Payment"] }]));
-    server.add("Refunds", json!({ "schema": middle, "references": [reference("Payment")] }));
+    server
+        .add("Refunds%3F", json!({ "schema": middle, "references": [reference("Payment")] }))
+        .await;
     let written = record(
         "Outer",
         json!([{ "name": "it", "type": "Payment" }, { "name": "other", "type": "Refunds" }]),
     );
     let references = [reference("Refunds"), reference("Payment")];
-    let id = server.add("outer", json!({ "schema": written, "references": references }));
+    let id = server.add("outer", json!({ "schema": written, "references": references })).await;
     let renamed =
         NEW.replace(r#""type":"long""#, r#""type":"long","default":0,"aliases":["pence"]"#);
     let read = record(
@@ -193,12 +147,13 @@ async fn the_test_driver_waits_for_a_schema_with_references_and_a_renamed_field(
 }
 
 async fn an_outage_is_waited_out_and_only_an_unknown_id_is_a_bad_record(bed: Bed) {
-    let ((server, registry), (input, output)) = (Server::start().await, bed.in_and_out(1).await);
-    let old = server.add("in-value", json!({ "schema": OLD }));
-    // Each start registers afresh, and so finds its store written under an id that is new to it.
+    let ((server, registry), (input, output)) = (Apicurio::start().await, bed.in_and_out(1).await);
+    let old = server.add("in-value", json!({ "schema": OLD })).await;
+    // Each start has a schema of its own, and so finds its store written under an id that is new to it.
     let start = async |outage| {
+        let schema = NEW.replacen('{', &format!(r#"{{"doc":"{outage}","#), 1);
         let (mut builder, stored) =
-            (Topology::builder(), registry.avro::<Payment>("sums-value", NEW).await.unwrap());
+            (Topology::builder(), registry.avro::<Payment>("sums-value", &schema).await.unwrap());
         let store = builder.store(StoreBuilder::key_value("sums", Utf8, stored));
         let source = builder.source(&*input, Utf8, registry.avro_reader::<Payment>(NEW).unwrap());
         let mut node = builder.processor("sum", source);

@@ -3,6 +3,7 @@
 //! Applications depend on `millbeck`, which re-exports the stable part of this crate.
 
 mod batch;
+mod debug;
 mod drops;
 mod error;
 mod headers;

@@ -19,6 +19,8 @@ pub struct StreamsBuilder {
     graph: Shared,
 }
 
+millbeck_core::debug_by_name!(StreamsBuilder);
+
 impl StreamsBuilder {
     /// A builder with no streams yet.
     pub fn new() -> Self {

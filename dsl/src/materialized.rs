@@ -72,6 +72,8 @@ pub struct Materialized<V, VS = Unknown> {
     serde: PhantomData<VS>,
 }
 
+millbeck_core::debug_by_name!(Materialized<V, VS>);
+
 impl<V: Data> Materialized<V> {
     /// A store with this name, which outlives the process: a new name means a new, empty store.
     pub fn named(name: impl Into<String>) -> Self {

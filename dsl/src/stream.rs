@@ -29,6 +29,8 @@ pub struct Stream<K, V, KS = Known, VS = Known> {
     serdes: PhantomData<(KS, VS)>,
 }
 
+millbeck_core::debug_by_name!(Stream<K, V, KS, VS>);
+
 impl<K, V, KS, VS> Clone for Stream<K, V, KS, VS> {
     fn clone(&self) -> Self {
         Self::new(self.handle.clone(), self.key.clone(), self.value.clone(), self.rekeyed)
@@ -231,6 +233,8 @@ pub struct Split<K, V, KS = Known, VS = Known> {
     stream: Stream<K, V, KS, VS>,
     tests: Tests<K, V>,
 }
+
+millbeck_core::debug_by_name!(Split<K, V, KS, VS>);
 
 impl<K: Data, V: Data, KS, VS> Split<K, V, KS, VS> {
     /// The records that pass `test`, and fit no earlier branch.

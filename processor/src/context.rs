@@ -30,6 +30,8 @@ pub struct Context<'a, P> {
     stamp: Stamp,
 }
 
+millbeck_core::debug_by_name!(Context<'a, P>);
+
 impl<'a, P: Processor> Context<'a, P> {
     pub(crate) fn new(flow: Flow<'a>, hooks: &'a mut Hooks<P>, stamp: Stamp) -> Self {
         Self { flow, hooks, stamp }

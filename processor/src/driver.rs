@@ -23,6 +23,8 @@ pub struct TestDriverBuilder {
     auto_commit: bool,
 }
 
+millbeck_core::debug_by_name!(TestDriverBuilder);
+
 impl TestDriverBuilder {
     /// Where the wall clock starts. The default is the epoch.
     pub fn wall_clock(self, now: Timestamp) -> Self {
@@ -112,6 +114,8 @@ pub struct TestDriver {
     dead_letter_topic: Option<String>,
     counts: Counts,
 }
+
+millbeck_core::debug_by_name!(TestDriver);
 
 #[derive(Default)]
 struct TopicState {

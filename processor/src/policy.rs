@@ -1,4 +1,3 @@
-use std::fmt;
 use std::sync::Arc;
 
 use millbeck_core::{Error, ErrorKind, catch_panic};
@@ -77,8 +76,4 @@ impl Default for ErrorPolicy {
     }
 }
 
-impl fmt::Debug for ErrorPolicy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ErrorPolicy").finish_non_exhaustive()
-    }
-}
+millbeck_core::debug_by_name!(ErrorPolicy);

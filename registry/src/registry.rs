@@ -1,5 +1,4 @@
 use std::error::Error as _;
-use std::fmt;
 use std::time::Duration;
 
 use millbeck_core::{Error, ErrorKind};
@@ -140,14 +139,6 @@ fn status(error: &SRCError) -> Option<u32> {
 }
 
 // Its settings hold secrets.
-impl fmt::Debug for Registry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Registry").finish_non_exhaustive()
-    }
-}
+millbeck_core::debug_by_name!(Registry);
 
-impl fmt::Debug for RegistryBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RegistryBuilder").finish_non_exhaustive()
-    }
-}
+millbeck_core::debug_by_name!(RegistryBuilder);

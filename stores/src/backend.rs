@@ -82,6 +82,8 @@ pub struct StorePart<'a> {
 /// What a [`Backend`] is to save.
 pub struct Update<'a>(pub(crate) &'a StoreCheckpoint);
 
+millbeck_core::debug_by_name!(Update<'a>);
+
 impl<'a> Update<'a> {
     /// Keys to delete before the writes: all of them for a rebuild, or those of expired segments.
     pub fn cleared(&self) -> Option<KeyRange> {

@@ -133,3 +133,14 @@ fn build_names_every_mistake() {
     );
     assert_mentions(&Topology::builder().build().unwrap_err(), &["no source"]);
 }
+
+#[test]
+fn a_users_struct_that_holds_ours_can_derive_debug() {
+    #[derive(Clone)]
+    struct Secret;
+    #[derive(Debug)]
+    struct Held(millbeck::dsl::Materialized<Secret>, millbeck::TopologyBuilder);
+
+    let held = Held(millbeck::dsl::Materialized::named("sums"), Topology::builder());
+    assert_eq!(format!("{:?} {:?}", held.0, held.1), "Materialized { .. } TopologyBuilder { .. }");
+}

@@ -38,6 +38,8 @@ pub struct Cogrouped<K, A> {
     others: Vec<Input<K, A>>,
 }
 
+millbeck_core::debug_by_name!(Cogrouped<K, A>);
+
 impl<K: Data, V: Data> Grouped<K, V> {
     /// Starts a cogroup, to which this stream's values are added with `add`.
     pub fn cogroup<A: Data>(
@@ -120,6 +122,8 @@ impl<K: Data, A: Data> Cogrouped<K, A> {
 /// A cogroup with its windows. As in Java, whether a record is late depends on its own input's time.
 #[must_use]
 pub struct WindowedCogrouped<K, A, W>(Cogrouped<K, A>, W);
+
+millbeck_core::debug_by_name!(WindowedCogrouped<K, A, W>);
 
 impl<K: Data, A: Data, W: FixedWindows> WindowedCogrouped<K, A, W> {
     /// The aggregate of each key and window.

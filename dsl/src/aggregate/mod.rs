@@ -110,6 +110,8 @@ pub struct Grouped<K, V> {
     stream: Stream<K, V>,
 }
 
+millbeck_core::debug_by_name!(Grouped<K, V>);
+
 impl<K: Data, V: Data, KS, VS> Stream<K, V, KS, VS> {
     /// Groups the records by the keys that they have.
     pub fn group_by_key(&self) -> Grouped<K, V>

@@ -34,6 +34,8 @@ pub struct WindowedStream<K, V, W> {
     kind: PhantomData<W>,
 }
 
+millbeck_core::debug_by_name!(WindowedStream<K, V, W>);
+
 impl<K: Data, V: Data, W: WindowKind> WindowedStream<K, V, W> {
     pub(super) fn new(stream: Stream<K, V>, windows: &W) -> Self {
         Self {

@@ -17,6 +17,8 @@ pub struct GlobalTable<K, V> {
     keys: AnySerde<K>,
 }
 
+millbeck_core::debug_by_name!(GlobalTable<K, V>);
+
 impl<K: Data, V: Data> GlobalTable<K, V> {
     pub(crate) fn new(
         graph: &Shared,

@@ -46,6 +46,8 @@ pub struct Joined {
     grace: Option<Duration>,
 }
 
+millbeck_core::debug_by_name!(Joined);
+
 impl Joined {
     /// The name of both. It outlives the process.
     pub fn named(name: impl Into<String>) -> Self {

@@ -20,6 +20,8 @@ pub struct GroupedTable<K, V> {
     value: MaybeSerde<V>,
 }
 
+millbeck_core::debug_by_name!(GroupedTable<K, V>);
+
 impl<K: Data, V: Data, VS> Table<K, V, VS> {
     /// Gives each row a new key and value. A row for which either is null belongs to no group.
     /// Its aggregates always go through a repartition topic, which has the name of their store.

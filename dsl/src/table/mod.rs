@@ -57,6 +57,8 @@ pub struct Table<K, V, VS = Known> {
     serde: PhantomData<VS>,
 }
 
+millbeck_core::debug_by_name!(Table<K, V, VS>);
+
 impl<K, V, VS> Clone for Table<K, V, VS> {
     fn clone(&self) -> Self {
         let (handle, key, value) = (self.handle.clone(), self.key.clone(), self.value.clone());

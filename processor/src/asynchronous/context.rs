@@ -35,6 +35,8 @@ pub struct AsyncContext<P> {
     processor: PhantomData<fn(P)>,
 }
 
+millbeck_core::debug_by_name!(AsyncContext<P>);
+
 impl<P: AsyncProcessor> AsyncContext<P> {
     pub(super) fn new(flow: &Flow<'_>, record: &P::In, calls: Calls) -> Self {
         let env = &*flow.env;

@@ -73,6 +73,8 @@ impl<K: Hash + Send + 'static, V: Send + 'static> Keyed for Record<K, V> {
 /// An [`AsyncProcessor`] as its punctuators and `on_change` callbacks are given it.
 pub struct Async<P>(Arc<P>);
 
+millbeck_core::debug_by_name!(Async<P>);
+
 impl<P: AsyncProcessor> Async<P> {
     pub(crate) fn new(processor: P) -> Self {
         Self(Arc::new(processor))

@@ -23,6 +23,8 @@ use crate::topology::Id;
 #[must_use = "a store exists only once it is registered with `TopologyBuilder::store`"]
 pub struct StoreBuilder<S>(Store<S>);
 
+millbeck_core::debug_by_name!(StoreBuilder<S>);
+
 impl<K: Send + 'static, V: Send + 'static> StoreBuilder<KeyValue<K, V>> {
     /// A key-value store.
     pub fn key_value(name: &str, key: impl Serde<Item = K>, value: impl Serde<Item = V>) -> Self {

@@ -27,6 +27,8 @@ pub(super) fn decode_row<S: RowKind>(
 #[must_use = "a scan does nothing until it is iterated"]
 pub struct Entries<'a, K, V>(Result<Started<'a, K, V>, Option<anyhow::Error>>);
 
+millbeck_core::debug_by_name!(Entries<'a, K, V>);
+
 struct Started<'a, K, V> {
     access: &'a Access<'a>,
     rows: Rows<'a>,

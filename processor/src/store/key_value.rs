@@ -36,6 +36,8 @@ impl<K, V> KeyValue<K, V> {
 /// Scans follow the byte order of encoded keys, in which negative numbers come last.
 pub struct KeyValueStore<'a, K, V>(Typed<'a, K, V>);
 
+millbeck_core::debug_by_name!(KeyValueStore<'a, K, V>);
+
 impl<K: Send + 'static, V: Send + 'static> KeyValueStore<'_, K, V> {
     /// The key's value, if it has one.
     #[inline]

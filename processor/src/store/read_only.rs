@@ -32,6 +32,8 @@ impl<S: StoreKind> StoreKind for ReadOnly<S> {
 /// An open store with the reads of `T`. A write does not compile.
 pub struct ReadOnlyStore<T>(T);
 
+millbeck_core::debug_by_name!(ReadOnlyStore<T>);
+
 impl<T> Deref for ReadOnlyStore<T> {
     type Target = T;
 

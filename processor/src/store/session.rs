@@ -51,6 +51,8 @@ fn slot(key: &[u8], start: Timestamp, end: Timestamp) -> Slot<'_> {
 /// Scans go by encoded key, then by end and then by start, and run backwards with `.rev()`.
 pub struct SessionStore<'a, K, V>(Typed<'a, K, V>);
 
+millbeck_core::debug_by_name!(SessionStore<'a, K, V>);
+
 impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
     /// The value of the session with exactly this start and end, by one point lookup.
     pub fn fetch(&self, key: &K, start: Timestamp, end: Timestamp) -> Result<Option<V>> {

@@ -39,6 +39,8 @@ handle! {
 /// written for any key. A key's latest value never expires.
 pub struct VersionedStore<'a, K, V>(Typed<'a, K, V>);
 
+millbeck_core::debug_by_name!(VersionedStore<'a, K, V>);
+
 impl<K: Send + 'static, V: Send + 'static> VersionedStore<'_, K, V> {
     /// The key's latest version, unless that is a deletion. One point lookup.
     pub fn get(&self, key: &K) -> Result<Option<Version<V>>> {

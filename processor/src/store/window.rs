@@ -73,6 +73,8 @@ pub fn inclusive(times: impl RangeBounds<Timestamp>) -> RangeInclusive<Timestamp
 /// the order of their puts.
 pub struct WindowStore<'a, K, V>(Typed<'a, K, V>);
 
+millbeck_core::debug_by_name!(WindowStore<'a, K, V>);
+
 impl<K: Send + 'static, V: Send + 'static> WindowStore<'_, K, V> {
     #[inline]
     fn has_duplicates(&self) -> Result<bool> {

@@ -27,6 +27,8 @@ pub struct TopologyBuilder {
     mistakes: Vec<String>,
 }
 
+millbeck_core::debug_by_name!(TopologyBuilder);
+
 impl TopologyBuilder {
     pub(crate) fn new() -> Self {
         Self {
@@ -249,6 +251,8 @@ pub struct ProcessorBuilder<'a, In> {
     node: &'a mut Draft,
     input: PhantomData<fn(In)>,
 }
+
+millbeck_core::debug_by_name!(ProcessorBuilder<'a, In>);
 
 impl<In> ProcessorBuilder<'_, In> {
     /// Lets this processor use `store`, and gives the handle with which it does.

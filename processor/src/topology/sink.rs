@@ -25,6 +25,8 @@ pub struct Sink<K, V> {
     partitioner: Option<Partitioner<K, V>>,
 }
 
+millbeck_core::debug_by_name!(Sink<K, V>);
+
 impl<K, V> Sink<K, V> {
     fn new(destination: Destination) -> Self {
         Self { destination, name: None, chooser: None, partitioner: None }
@@ -94,6 +96,8 @@ pub struct Repartition<K, V> {
     pub(crate) partitions: Option<u32>,
     pub(crate) sink: Sink<K, V>,
 }
+
+millbeck_core::debug_by_name!(Repartition<K, V>);
 
 impl<K, V> Repartition<K, V> {
     /// The topic `<application.id>-<name>-repartition`. As in Java, a name that ends so already is

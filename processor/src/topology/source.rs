@@ -50,6 +50,8 @@ enum Extraction<K, V> {
 /// Gives each input record its timestamp. A negative timestamp is invalid.
 pub struct TimestampExtractor<K, V>(Extraction<K, V>);
 
+millbeck_core::debug_by_name!(TimestampExtractor<K, V>);
+
 impl<K, V> TimestampExtractor<K, V> {
     /// The record's own timestamp; an invalid one is an error. The default, unless
     /// `default.timestamp.extractor` names another.
@@ -128,6 +130,8 @@ pub struct Source<K, V> {
     pub(crate) timestamps: TimestampExtractor<K, V>,
     pub(crate) max_ahead: Option<Duration>,
 }
+
+millbeck_core::debug_by_name!(Source<K, V>);
 
 impl<K, V> Source<K, V> {
     fn new(wanted: Wanted) -> Self {

@@ -432,8 +432,4 @@ fn check_together(config: &Config, mistakes: &mut Mistakes) {
 }
 
 // Until it is checked, even a key may be part of a secret.
-impl fmt::Debug for ConfigBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ConfigBuilder").finish_non_exhaustive()
-    }
-}
+millbeck_core::debug_by_name!(ConfigBuilder);

@@ -7,7 +7,6 @@ mod log;
 mod oracle;
 mod producer;
 
-use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use millbeck_core::partitioner::partition_for_key;
@@ -137,8 +136,4 @@ fn partition_count(broker: &Broker, topic: &str) -> Result<u32, Error> {
     Ok(broker.topics.get(topic).ok_or_else(missing)?.logs.len() as u32)
 }
 
-impl fmt::Debug for MemoryCluster {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryCluster").finish_non_exhaustive()
-    }
-}
+millbeck_core::debug_by_name!(MemoryCluster);

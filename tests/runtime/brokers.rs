@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
@@ -16,11 +17,14 @@ use crate::process::{Process, repository};
 use crate::relay::Relay;
 use crate::topologies::*;
 
+const RELEASE: &str = "MILLBECK_KAFKA_VERSION";
+
 pub struct OwnBroker {
     /// It may use this and the next three.
     pub port: u16,
     process: Option<Process>,
     pub directory: TempDir,
+    release: Option<&'static str>,
 }
 
 impl OwnBroker {
@@ -33,7 +37,21 @@ impl OwnBroker {
         let is_free =
             |port: &u16| (0..4).all(|next| TcpListener::bind(("127.0.0.1", port + next)).is_ok());
         let port = std::iter::repeat_with(candidate).find(is_free).unwrap();
-        Self { port, process: None, directory: TempDir::new().unwrap() }
+        Self { port, process: None, directory: TempDir::new().unwrap(), release: None }
+    }
+
+    /// Kafka 4.3.0 to 4.4.0 write no transaction marker to a partition that has no leader (KAFKA-20734),
+    /// which no client can mend. A commit that meets the start of an outage would hang for good.
+    async fn for_outages() -> Self {
+        // Fetched once, however many tests ask.
+        static FETCHED: LazyLock<String> = LazyLock::new(|| {
+            let release = std::env::var(RELEASE).unwrap_or("4.2.2".into());
+            let mut fetch = Command::new(repository().join("scripts/kafka/classpath"));
+            let fetched = fetch.env(RELEASE, &release).output().unwrap();
+            assert!(fetched.status.success(), "{}", String::from_utf8_lossy(&fetched.stderr));
+            release
+        });
+        Self { release: Some(blocking(|| FETCHED.as_str()).await), ..Self::new() }
     }
 
     pub fn bed(&self) -> Bed {
@@ -43,6 +61,7 @@ impl OwnBroker {
     pub async fn start(&mut self) {
         let mut command = Command::new(repository().join("scripts/broker"));
         command.arg(self.port.to_string()).arg(self.directory.path()).stdout(Stdio::piped());
+        command.envs(self.release.map(|release| (RELEASE, release)));
         let process = self.process.insert(Process::spawn(&mut command).ending_gently());
         let output = BufReader::new(process.child.stdout.take().unwrap());
         assert!(
@@ -131,7 +150,7 @@ async fn ride_out(
 
 #[tokio::test]
 async fn applications_ride_out_a_broker_restart_and_close_without_a_broker() {
-    let mut broker = OwnBroker::new();
+    let mut broker = OwnBroker::for_outages().await;
     broker.start().await;
     let runs =
         ride_out(&mut broker, |it| it, async |it, _| it.stop().await, async |it| it.start().await)
@@ -150,7 +169,7 @@ async fn applications_ride_out_a_broker_restart_and_close_without_a_broker() {
 /// A broker that misses its heartbeats is fenced. It goes on answering, and names no broker at all.
 #[tokio::test(flavor = "multi_thread")]
 async fn applications_ride_out_a_cluster_whose_every_broker_is_fenced() {
-    let mut broker = OwnBroker::new();
+    let mut broker = OwnBroker::for_outages().await;
     let heartbeats = Relay::to(broker.port + 1).await;
     let extra = format!(
         "controller.quorum.voters=1@{}\n\

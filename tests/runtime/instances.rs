@@ -106,12 +106,16 @@ async fn standbys_are_in_another_zone_and_take_over_with_no_restore(bed: Bed) {
     bed.produce_keys(&input, 100, 3).await;
     await_standbys(&instances[0], 4).await;
     until(async || instances.iter().map(|it| it.stats().replicated).sum::<u64>() >= 100).await;
-    let metadata = instances[3].metadata();
-    for task in (0..4).map(|partition| TaskId::new(0, partition)) {
-        let hosts = metadata.standbys(task).chain(metadata.active(task));
-        let zones = Vec::from_iter(hosts.map(|it| it.tags["zone"].as_str()));
-        assert!(zones == ["east", "west"] || zones == ["west", "east"], "{metadata:?}");
-    }
+    // Its view can still have a standby of a plan from before the last instance joined.
+    until(async || {
+        let metadata = instances[3].metadata();
+        (0..4).map(|partition| TaskId::new(0, partition)).all(|task| {
+            let hosts = metadata.standbys(task).chain(metadata.active(task));
+            let zones = Vec::from_iter(hosts.map(|it| it.tags["zone"].as_str()));
+            zones == ["east", "west"] || zones == ["west", "east"]
+        })
+    })
+    .await;
 
     let west = instances.split_off(2);
     futures::future::try_join_all(instances.into_iter().map(Application::close)).await.unwrap();

@@ -252,6 +252,21 @@ async fn a_group_has_one_leader_and_unique_member_ids(it: Fixture) {
     assert_eq!(it.cluster.group().await.unwrap().members, [other_id]);
 }
 
+async fn a_member_that_does_not_lead_is_gone_once_it_has_left(it: Fixture) {
+    for for_good in [true, false] {
+        let other = it.cluster.join(&it.name).await.unwrap();
+        let seat = eventually(async || {
+            let group = it.cluster.group().await.ok()?;
+            let seat = other.seat().borrow().clone();
+            (group.stable && group.members.len() == 2 && seat.generation > 0).then_some(seat)
+        })
+        .await;
+        assert!(!seat.leader);
+        other.leave(for_good).await;
+        assert!(!it.cluster.group().await.unwrap().has(&seat.member_id.unwrap()));
+    }
+}
+
 async fn an_offset_out_of_range_is_an_error(it: Fixture) {
     it.write(&mut it.producer(None).await, ["a", "b", "c"].map(value)).await.unwrap();
     it.cluster.delete_records(vec![(it.data.clone(), 2)]).await.unwrap();
@@ -395,6 +410,7 @@ contract!(
     an_open_transaction_holds_readers_back_until_its_id_is_fenced,
     only_the_member_that_claimed_can_commit,
     a_group_has_one_leader_and_unique_member_ids,
+    a_member_that_does_not_lead_is_gone_once_it_has_left,
     an_offset_out_of_range_is_an_error,
     a_new_topic_has_its_ends_as_soon_as_it_is_described,
     an_end_that_is_too_early_is_asked_for_again,

@@ -72,8 +72,9 @@ impl GroupMember {
                     publish(&consumer, error, &publisher);
                 }
             }
-            // Closing does not take a static member out of its group, and unsubscribing does.
-            if is_static && leaving.get() == Some(&true) {
+            // Closing leaves the group only for a dynamic member that has a partition, which is the
+            // leader. Unsubscribing does for any.
+            if !is_static || leaving.get() == Some(&true) {
                 let began = Instant::now();
                 consumer.unsubscribe();
                 while publisher.borrow().member_id.is_some() && began.elapsed() < LEAVE_TIMEOUT {

@@ -14,7 +14,7 @@ use rdkafka::message::{Header, Headers as _, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-use crate::bed::{PATIENCE, eventually};
+use crate::bed::{PATIENCE, eventually, until};
 
 pub type Raw = Record<Option<Vec<u8>>, Option<Vec<u8>>>;
 
@@ -88,8 +88,14 @@ impl Kafka {
             admin.create_topics([&topic], &AdminOptions::new()).await.unwrap().remove(0).ok()
         })
         .await;
-        eventually(async || admin.inner().fetch_watermarks(name, partitions - 1, PATIENCE).ok())
-            .await;
+        self.await_leader(name, partitions - 1).await;
+    }
+
+    /// A client that asks before the broker knows the partition can wait out its whole timeout.
+    async fn await_leader(&self, topic: &str, partition: i32) {
+        let ask =
+            || self.admin().inner().fetch_watermarks(topic, partition, Duration::from_secs(5));
+        until(async || ask().is_ok()).await;
     }
 
     pub async fn delete_topic(&self, name: &str) {
@@ -104,10 +110,7 @@ impl Kafka {
             .unwrap()
             .remove(0)
             .unwrap();
-        eventually(async || {
-            self.admin().inner().fetch_watermarks(name, partitions as i32 - 1, PATIENCE).ok()
-        })
-        .await;
+        self.await_leader(name, partitions as i32 - 1).await;
     }
 
     pub async fn delete_records(&self, topic: &str, before: i64) {

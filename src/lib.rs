@@ -170,6 +170,8 @@ pub mod manual {
     pub mod cli {}
     #[doc = millbeck_manual::page!("configuration")]
     pub mod configuration {}
+    #[doc = millbeck_manual::page!("clients")]
+    pub mod clients {}
     #[doc = millbeck_manual::page!("development")]
     pub mod development {}
     #[doc = millbeck_manual::page!("differences")]

@@ -97,6 +97,8 @@ public final class StreamsSide {
         settings.put("default.key.serde", Serdes.ByteArraySerde.class);
         settings.put("default.value.serde", Serdes.ByteArraySerde.class);
         settings.put("enable.transactional.statestores", Boolean.getBoolean("transactional"));
+        Arrays.stream(args).filter(it -> it.startsWith("--set=")).map(it -> it.split("=", 3))
+            .forEach(setting -> settings.put(setting[1], setting[2]));
         if (restore) {
             settings.put("session.timeout.ms", 6000);
             settings.put("heartbeat.interval.ms", 500);

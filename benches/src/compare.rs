@@ -1,4 +1,4 @@
-//! The standard workloads: Millbeck beside Kafka Streams and the floor.
+//! The standard workloads: Millbeck on both its paths, beside Kafka Streams and the floor.
 
 use std::io::Write;
 
@@ -25,6 +25,7 @@ struct Line {
     workload: String,
     guarantee: String,
     millbeck: Figures,
+    librdkafka: Figures,
     #[serde(skip_serializing_if = "Option::is_none")]
     java: Option<Figures>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,9 +51,9 @@ pub fn run(harness: &Harness, options: &Options, workloads: &[Workload]) -> Resu
                 writeln!(out, "{}", serde_json::to_string(&line)?)?;
                 continue;
             }
-            let Line { workload, guarantee, millbeck, java, floor } = line;
-            for (side, figures) in [("millbeck", Some(millbeck)), ("java", java), ("floor", floor)]
-            {
+            let Line { workload, guarantee, millbeck, librdkafka, java, floor } = line;
+            let ours = [("millbeck", Some(millbeck)), ("librdkafka", Some(librdkafka))];
+            for (side, figures) in ours.into_iter().chain([("java", java), ("floor", floor)]) {
                 let Some(it) = figures else { continue };
                 let (cpu, rate, memory) = (it.cpu_us_per_record, it.records_per_s, it.peak_rss_mb);
                 writeln!(
@@ -85,9 +86,11 @@ fn measure(
     guarantee: Guarantee,
 ) -> Result<Line> {
     let run = |side| harness.run(input, side, workload, guarantee);
-    let (mut ours, mut floor, mut java) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
+    let [mut ours, mut librdkafka, mut floor] = [(); 3].map(|()| Vec::new());
+    let mut java = [Vec::new(), Vec::new()];
     for _ in 0..options.runs {
         ours.push(run(Side::Millbeck)?);
+        librdkafka.push(run(Side::Librdkafka)?);
         // A copy loop does the work of `map` only.
         if workload == Workload::Map {
             floor.push(run(Side::Floor)?);
@@ -102,6 +105,7 @@ fn measure(
         workload: name(&workload),
         guarantee: name(&guarantee),
         millbeck: Figures::median(&ours).context("no run")?,
+        librdkafka: Figures::median(&librdkafka).context("no run")?,
         java: java.min_by(|a, b| a.cpu_us_per_record.total_cmp(&b.cpu_us_per_record)),
         floor: Figures::median(&floor),
     })

@@ -74,6 +74,7 @@ pub struct Broker {
     pub address: String,
     /// Of every topic.
     partitions: i32,
+    codec: String,
     config: ClientConfig,
 }
 
@@ -82,8 +83,15 @@ impl Broker {
         Self {
             address: address.to_owned(),
             partitions,
+            codec: "none".into(),
             config: ClientConfig::new().set("bootstrap.servers", address).clone(),
         }
+    }
+
+    /// Writes the input with this codec.
+    pub fn compressing(mut self, codec: &str) -> Self {
+        self.codec = codec.into();
+        self
     }
 
     fn partition_of(&self, key: &[u8]) -> i32 {
@@ -228,6 +236,7 @@ impl Broker {
             .set("enable.idempotence", "true")
             .set("linger.ms", linger_ms)
             .set("batch.size", "262144")
+            .set("compression.type", &self.codec)
             .create()?;
         let (mut random, mut value) = (StdRng::seed_from_u64(3), vec![0; value_bytes]);
         for (number, timestamp) in records {

@@ -1,99 +1,79 @@
-//! The least that copying a topic can cost with rdkafka: one thread, batch reads, no delivery
-//! reports, no checksums, and no framework.
+//! The least that copying a topic can cost with Millbeck's own client: whole batches from the fetcher to the
+//! producer, with checksums and commits, and with no task, serde or partitioner between them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use millbeck_native::{Message, Queue};
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
-use rdkafka::error::RDKafkaErrorCode;
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use futures::stream::select_all;
+use millbeck_core::{LogPosition, TopicPartition};
+use millbeck_wire::records::Compression;
+use millbeck_wire::{
+    Committed, FetchSettings, Fetcher, GroupMember, ProduceSettings, Producer, Settings, Thread,
+    Tls,
+};
 
 use crate::job::{Guarantee, Job, Progress};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+/// What Millbeck's default budget gives its input, and its producer.
+const FETCH_BYTES: usize = 32 << 20;
+const PRODUCE_BYTES: usize = 24 << 20;
 
 pub fn run(job: &Job) -> Result<()> {
-    let transactional = job.guarantee == Guarantee::ExactlyOnceV2;
-    let (consumer, producer) = connect(job, transactional)?;
-    let queue = Queue::of_consumer(&consumer).map_err(|failure| anyhow!("{failure:?}"))?;
-    let mut positions = vec![0; job.ends.len()];
-    consumer.assign(&offsets(job, &positions)?)?;
-
-    let interval = Duration::from_millis(if transactional { 100 } else { 30_000 });
-    let (progress, mut done) = (Progress::new(job), false);
-    while !done {
-        let began = Instant::now();
-        if transactional {
-            producer.begin_transaction()?;
-        }
-        while !done && began.elapsed() < interval {
-            let messages = queue.consume(1000, Duration::from_millis(10));
-            done = progress.add(messages.len() as i64);
-            for message in messages {
-                copy(&message, &producer, &job.application_id)?;
-                positions[message.partition() as usize] = message.offset() + 1;
-            }
-            producer.poll(Duration::ZERO);
-        }
-        ensure!(
-            millbeck_native::flush(producer.client(), TIMEOUT),
-            "some records were not delivered"
-        );
-        if transactional {
-            let group = consumer.group_metadata().context("no group")?;
-            producer.send_offsets_to_transaction(&offsets(job, &positions)?, &group, TIMEOUT)?;
-            producer.commit_transaction(TIMEOUT)?;
-        } else {
-            consumer.commit(&offsets(job, &positions)?, CommitMode::Sync)?;
-        }
-    }
+    tokio::runtime::Builder::new_current_thread().build()?.block_on(copy(job))?;
     // The harness reads this process's figures, and then ends it.
     loop {
         std::thread::park();
     }
 }
 
-fn connect(job: &Job, transactional: bool) -> Result<(Arc<BaseConsumer>, BaseProducer)> {
-    let mut consumer = ClientConfig::new();
-    consumer.set("bootstrap.servers", &job.broker);
-    let mut producer = consumer.clone();
-    consumer.set("group.id", &job.application_id).set("fetch.queue.backoff.ms", "5");
-    consumer.set("enable.auto.commit", "false").set("enable.auto.offset.store", "false");
-    producer.set("linger.ms", "100").set("retry.backoff.ms", "2");
-    producer.set("enable.idempotence", "true").set("delivery.report.only.error", "true");
-    if transactional {
-        producer.set("transactional.id", &job.application_id);
-    }
-    let producer: BaseProducer = producer.create()?;
-    if transactional {
-        producer.init_transactions(TIMEOUT)?;
-    }
-    Ok((Arc::new(consumer.create()?), producer))
-}
+async fn copy(job: &Job) -> Result<()> {
+    let is_transactional = job.guarantee == Guarantee::ExactlyOnceV2;
+    let (fetcher, mut producer) = connect(job, is_transactional).await?;
+    let input = |partition: usize| TopicPartition::new(&*job.input, partition as u32);
+    let read = |partition| fetcher.read(input(partition), 0.into()).map(move |it| (partition, it));
+    let mut feeds = select_all((0..job.ends.len()).map(read));
+    let mut positions = vec![LogPosition::default(); job.ends.len()];
 
-fn copy(message: &Message<'_>, producer: &BaseProducer, topic: &str) -> Result<()> {
-    if let Some(code) = message.event() {
-        bail!("cannot read: {code}");
-    }
-    let record = BaseRecord::<[u8], [u8]>::to(topic)
-        .partition(message.partition())
-        .timestamp(message.timestamp());
-    let mut record = BaseRecord { key: message.key(), payload: message.payload(), ..record };
-    while let Err((error, returned)) = producer.send(record) {
-        ensure!(error.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull), error);
-        producer.poll(Duration::from_millis(1));
-        record = returned;
+    let (group, output) = (job.application_id.clone(), Arc::<str>::from(&*job.application_id));
+    let outsider = GroupMember {
+        group,
+        id: String::new(),
+        instance_id: None,
+        generation: Arc::new(|| Some(-1)),
+    };
+    let interval = Duration::from_millis(if is_transactional { 100 } else { 30_000 });
+    let (progress, mut done) = (Progress::new(job), false);
+    while !done {
+        let began = Instant::now();
+        while !done && began.elapsed() < interval {
+            let (partition, fetched) = feeds.next().await.context("the feeds have ended")?;
+            let fetched = fetched?;
+            (done, positions[partition]) =
+                (progress.add(fetched.records.len() as i64), fetched.end());
+            let records = fetched.records.try_retag(|_| u32::try_from(partition))?;
+            producer.send(output.clone(), records, false).await?;
+        }
+        let committed =
+            positions.iter().map(|&position| Committed { position, metadata: String::new() });
+        producer.commit((0..).map(input).zip(committed).collect(), outsider.clone()).await?;
     }
     Ok(())
 }
 
-fn offsets(job: &Job, positions: &[i64]) -> Result<TopicPartitionList> {
-    let mut list = TopicPartitionList::new();
-    for (partition, &offset) in (0..).zip(positions) {
-        list.add_partition_offset(&job.input, partition, Offset::Offset(offset))?;
-    }
-    Ok(list)
+async fn connect(job: &Job, is_transactional: bool) -> Result<(Fetcher, Producer)> {
+    let setting = |key| job.settings().find(|&(other, _)| other == key).map(|(_, value)| value);
+    let tls = setting("ssl.truststore.location")
+        .map(|path| Tls { ca_location: Some(path.into()), ..Tls::default() });
+    let thread = |name: &str| Thread::start(name.into(), tls.clone(), || ()).map(Arc::new);
+    let settings = Settings::new(setting("bootstrap.servers").unwrap_or(&job.broker), "floor");
+    let fetch = FetchSettings { partitions: job.ends.len(), ..FetchSettings::new(FETCH_BYTES) };
+    let produce = ProduceSettings {
+        transactional_id: is_transactional.then(|| job.application_id.clone()),
+        compression: setting("compression.type").and_then(Compression::named).unwrap_or_default(),
+        ..ProduceSettings::new(PRODUCE_BYTES)
+    };
+    let fetcher = Fetcher::new(thread("fetch")?, settings.clone(), fetch);
+    Ok((fetcher, Producer::new(thread("produce")?, settings, produce).await?))
 }

@@ -113,6 +113,9 @@ pub struct Job {
     /// The number of keys that a TTL will delete. The side then says `closed` after `done`.
     #[arg(long, default_value_t = 0)]
     pub expiring: i64,
+    /// A setting as `key=value`, under Kafka Streams' name for it
+    #[arg(long = "set")]
+    pub settings: Vec<String>,
 }
 
 impl Job {
@@ -134,7 +137,12 @@ impl Job {
         ];
         let warm = self.warm.map(|warm| format!("--warm={warm}"));
         let ends = self.ends.iter().map(i64::to_string);
-        fixed.into_iter().chain(ends).chain(options).chain(warm).collect()
+        let settings = self.settings.iter().map(|setting| format!("--set={setting}"));
+        fixed.into_iter().chain(ends).chain(options).chain(warm).chain(settings).collect()
+    }
+
+    pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.settings.iter().filter_map(|setting| setting.split_once('='))
     }
 
     /// The input records, and the keys that expire.

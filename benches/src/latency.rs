@@ -75,11 +75,15 @@ fn measure(harness: &Harness, side: Side, guarantee: Guarantee, run: u8) -> Resu
 }
 
 pub fn run(harness: &Harness, options: &Options) -> Result<()> {
-    let sides = [("millbeck", Side::Millbeck), ("java", Side::JavaDefault)];
+    let sides = [
+        ("millbeck", Side::Millbeck),
+        ("librdkafka", Side::Librdkafka),
+        ("java", Side::JavaDefault),
+    ];
     for &guarantee in &options.guarantees {
         let mut line = json!({ "workload": "latency", "guarantee": name(&guarantee) });
         let mut text = format!("latency, {}", name(&guarantee));
-        for (name, side) in sides.into_iter().take(if options.no_java { 1 } else { 2 }) {
+        for (name, side) in sides.into_iter().take(if options.no_java { 2 } else { 3 }) {
             let runs = (0..options.runs)
                 .map(|run| measure(harness, side, guarantee, run))
                 .collect::<Result<Vec<_>>>()?;
@@ -87,7 +91,7 @@ pub fn run(harness: &Harness, options: &Options) -> Result<()> {
                 .map(|which| median(runs.iter().map(|run| run[which])).unwrap_or(f64::NAN));
             line[name] = json!({ "p50_ms": p50, "p99_ms": p99, "idle_percent_of_core": idle });
             text += &format!(
-                "\n  {name:<9} median {p50} ms, 99th percentile {p99} ms, idle {idle:.1}% of a core"
+                "\n  {name:<10} median {p50} ms, 99th percentile {p99} ms, idle {idle:.1}% of a core"
             );
         }
         options.report(&line, &text)?;

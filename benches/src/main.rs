@@ -1,4 +1,4 @@
-//! The benchmark's harness, and two of its three sides. `docs/performance.md` has the method.
+//! The benchmark's harness, and all its sides but Java's. `docs/performance.md` has the method.
 
 mod calls;
 mod check;
@@ -25,6 +25,7 @@ mod scaling;
 mod shadow;
 
 use std::io::Write;
+use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
@@ -40,7 +41,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 enum Command {
-    /// Measures Millbeck, Kafka Streams and a bare rdkafka loop on the same input
+    /// Measures Millbeck on both its paths, Kafka Streams and a bare copy of batches on the same input
     #[command(override_usage = "scripts/bench [OPTIONS] [WORKLOAD]...")]
     Compare(Options),
     /// Runs one side, for `compare`
@@ -82,6 +83,15 @@ struct Options {
     /// Build Millbeck and the floor with the system's allocator rather than mimalloc
     #[arg(long)]
     system_allocator: bool,
+    /// Have every side speak TLS to the broker
+    #[arg(long, requires = "certificate")]
+    tls: bool,
+    /// Compress the input, and have every side compress what it writes
+    #[arg(long, default_value = "none", value_parser = ["none", "gzip", "snappy", "lz4", "zstd"])]
+    compression: String,
+    /// The certificate of the broker's TLS listener, whose port is two above the plain one
+    #[arg(long, hide = true)]
+    certificate: Option<String>,
     #[arg(long, hide = true)]
     broker: String,
     #[arg(long, hide = true)]
@@ -89,6 +99,21 @@ struct Options {
 }
 
 impl Options {
+    /// The settings that every side is given.
+    fn settings(&self) -> Result<Vec<String>> {
+        let mut settings = vec![format!("compression.type={}", self.compression)];
+        if let Some(certificate) = self.certificate.as_ref().filter(|_| self.tls) {
+            let plain: SocketAddr = self.broker.parse()?;
+            settings.extend([
+                format!("bootstrap.servers={}:{}", plain.ip(), plain.port() + 2),
+                "security.protocol=SSL".into(),
+                "ssl.truststore.type=PEM".into(),
+                format!("ssl.truststore.location={certificate}"),
+            ]);
+        }
+        Ok(settings)
+    }
+
     /// Prints one result, as JSON or as `text`.
     fn report(&self, line: &serde_json::Value, text: &str) -> Result<()> {
         let line = if self.json { &line.to_string() } else { text };
@@ -111,8 +136,10 @@ fn run(options: &Options) -> Result<()> {
         options.system_allocator != cfg!(feature = "mimalloc"),
         "it was built with the other allocator"
     );
+    let settings = options.settings()?;
     let harness = |partitions| Harness {
-        broker: Broker::new(&options.broker, partitions),
+        broker: Broker::new(&options.broker, partitions).compressing(&options.compression),
+        settings: settings.clone(),
         classpath: options.classpath.clone(),
     };
     let workloads =

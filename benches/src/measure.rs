@@ -16,6 +16,8 @@ use crate::process::Process;
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
     Millbeck,
+    /// Millbeck with `client.path=librdkafka`.
+    Librdkafka,
     Floor,
     JavaDefault,
     JavaTuned,
@@ -54,6 +56,8 @@ impl Figures {
 pub struct Harness {
     pub broker: Broker,
     pub classpath: String,
+    /// What every side is given, as `key=value`.
+    pub settings: Vec<String>,
 }
 
 impl Harness {
@@ -140,6 +144,7 @@ impl Harness {
             workers: 1,
             warm: input.warm,
             expiring: input.expiring,
+            settings: self.settings.clone(),
         }
     }
 
@@ -147,6 +152,9 @@ impl Harness {
         let java = ["-cp", &self.classpath, "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"];
         let (program, arguments) = match side {
             Side::Millbeck => (std::env::current_exe()?, vec!["side", "millbeck"]),
+            Side::Librdkafka => {
+                (std::env::current_exe()?, vec!["side", "millbeck", "--set=client.path=librdkafka"])
+            }
             Side::Floor => (std::env::current_exe()?, vec!["side", "floor"]),
             Side::JavaDefault => ("java".into(), [&java[..], &["StreamsSide"]].concat()),
             Side::JavaTransactional => {

@@ -89,6 +89,7 @@ pub fn config(job: &Job) -> Result<Config> {
         .bootstrap_servers(&job.broker)
         .state_dir(&job.state_dir);
     let mut config = config.set("processing.guarantee", name(&job.guarantee));
+    config = job.settings().fold(config, |config, (key, value)| config.set(key, value));
     if job.workload == Workload::Failover {
         config = config.standby_replicas(1).session_timeout(SESSION_TIMEOUT);
     }

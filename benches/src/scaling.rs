@@ -36,7 +36,8 @@ pub fn sizes(harness: &Harness, options: &Options) -> Result<()> {
     ];
     for (records, keys, partitions) in cases {
         let broker = Broker::new(&harness.broker.address, partitions);
-        let harness = Harness { broker, classpath: String::new() };
+        let harness =
+            Harness { broker, classpath: String::new(), settings: harness.settings.clone() };
         let input = harness.broker.fill(
             &format!("scaling-{records}-{keys}-{partitions}"),
             keys,

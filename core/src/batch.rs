@@ -2,13 +2,15 @@
 
 use crate::{Headers, Timestamp};
 
-/// Marks a record of an internal topic whose timestamp is really 0.
+/// Marks a record of an internal topic that was written through librdkafka, and whose timestamp is really 0.
 const ZERO_TIMESTAMP_HEADER: &str = "millbeck.timestamp.zero";
 
 /// The most that Kafka's framing adds to a record that is alone in its batch.
 const RECORD_FRAMING: usize = 100;
 /// The most that Kafka's framing adds to each header.
 const HEADER_FRAMING: usize = 10;
+/// About what a header takes in memory besides its bytes: two allocations, and its place in a list.
+const HEADER_MEMORY: usize = 112;
 
 /// An encoded record, borrowed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,7 +30,10 @@ impl RawRecord<'_> {
     #[inline]
     pub fn wire_size(&self) -> usize {
         let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
-        RECORD_FRAMING + length(self.key) + length(self.value) + header_size(&self.headers)
+        RECORD_FRAMING
+            + length(self.key)
+            + length(self.value)
+            + header_size(&self.headers, HEADER_FRAMING)
     }
 
     /// Changes a timestamp of 0 to 1, because librdkafka would replace 0 with the current time
@@ -52,13 +57,14 @@ impl RawRecord<'_> {
     }
 }
 
+/// The bytes of the names and values, and `overhead` more for each header.
 #[inline]
-fn header_size(headers: &Headers) -> usize {
+fn header_size(headers: &Headers, overhead: usize) -> usize {
     if headers.is_empty() {
         return 0;
     }
     let sizes = headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len));
-    sizes.sum::<usize>() + headers.len() * HEADER_FRAMING
+    sizes.sum::<usize>() + headers.len() * overhead
 }
 
 /// Encoded records in one buffer, each with a `Tag`: its offset, or where it is going.
@@ -88,6 +94,17 @@ impl<Tag> Default for Batch<Tag> {
 }
 
 impl<Tag> Batch<Tag> {
+    /// What each record adds to [`size`](Self::size), besides its key, value and headers.
+    pub const RECORD_OVERHEAD: usize = size_of::<Slot<Tag>>();
+
+    /// What `record` would add to [`size`](Self::size).
+    #[inline]
+    pub fn size_of(record: &RawRecord<'_>) -> usize {
+        let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+        let headers = header_size(&record.headers, HEADER_MEMORY);
+        Self::RECORD_OVERHEAD + length(record.key) + length(record.value) + headers
+    }
+
     /// An empty batch with room for `records` whose keys and values add up to `bytes`.
     pub fn with_capacity(records: usize, bytes: usize) -> Self {
         Self {
@@ -109,18 +126,25 @@ impl<Tag> Batch<Tag> {
         let RawRecord { key, value, timestamp, headers } = record;
         let length = |bytes: Option<&[u8]>| bytes.map_or(-1, |bytes| bytes.len() as i32);
         let (start, key_length, value_length) = (self.bytes.len(), length(key), length(value));
-        self.header_bytes += header_size(&headers);
+        self.header_bytes += header_size(&headers, HEADER_MEMORY);
         // Push the slot first. After the copies, this write would have to wait for their cache misses.
         self.slots.push(Slot { start, key_length, value_length, timestamp, headers, tag });
         self.bytes.extend_from_slice(key.unwrap_or_default());
         self.bytes.extend_from_slice(value.unwrap_or_default());
     }
 
+    /// Frees the room that no record has taken, so that [`size`](Self::size) is all that the batch holds.
+    pub fn shrink_to_fit(&mut self) {
+        self.bytes.shrink_to_fit();
+        self.slots.shrink_to_fit();
+    }
+
     /// Keeps only the first `records` records.
     pub fn truncate(&mut self, records: usize) {
         let Some(first) = self.slots.get(records) else { return };
         self.bytes.truncate(first.start);
-        let dropped = self.slots.drain(records..).map(|slot| header_size(&slot.headers));
+        let dropped =
+            self.slots.drain(records..).map(|slot| header_size(&slot.headers, HEADER_MEMORY));
         self.header_bytes -= dropped.sum::<usize>();
     }
 
@@ -165,7 +189,7 @@ impl<Tag> Batch<Tag> {
 
     /// About how many bytes of memory the records take.
     pub fn size(&self) -> usize {
-        self.bytes.len() + self.header_bytes + self.slots.len() * size_of::<Slot<Tag>>()
+        self.bytes.len() + self.header_bytes + self.slots.len() * Self::RECORD_OVERHEAD
     }
 }
 

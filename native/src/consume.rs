@@ -23,14 +23,6 @@ pub struct Queue<C: ConsumerContext> {
 }
 
 impl<C: ConsumerContext> Queue<C> {
-    /// The queue into which all of a consumer's partitions flow. It needs a `group.id`.
-    pub fn of_consumer(consumer: &Arc<BaseConsumer<C>>) -> Result<Self, Failure> {
-        // SAFETY: the client is alive, and `Self` keeps it so.
-        Self::new(consumer, unsafe {
-            c::rd_kafka_queue_get_consumer(consumer.client().native_ptr())
-        })
-    }
-
     /// Gives a partition a queue, and so a prefetch limit, of its own; call this before assigning
     /// it. One of librdkafka's threads calls `wake`, which must not block, when the queue stops
     /// being empty.

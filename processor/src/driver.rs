@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use millbeck_core::partitioner::Partitioner;
 use millbeck_core::{
-    Batch, Drops, Error, ErrorKind, RawRecord, Record, TaskId, Timestamp, Topic, TopicPartition,
+    Batch, Drops, Error, ErrorKind, Fetched, RawRecord, Record, TaskId, Timestamp, Topic,
+    TopicPartition,
 };
 use millbeck_stores::{Home, Stamp, StoreSpec, TaskState};
 
@@ -20,7 +21,7 @@ use crate::plan::{Destination, StorePlan, Subscription, repartition_topic};
 use crate::policy::ErrorPolicy;
 use crate::settings::TaskSettings;
 use crate::store::Store;
-use crate::task::{Fetched, Position, Task};
+use crate::task::{Position, Task};
 use crate::topology::Topology;
 use crate::wrapper::{CallOutcome, ProcessorCall, Wrapper};
 
@@ -80,14 +81,6 @@ impl TestDriverBuilder {
     /// The default here is `true`, since a test's timestamps are made up.
     pub fn trust_future_timestamps(mut self, trust: bool) -> Self {
         self.settings.trusts_future_timestamps = trust;
-        self
-    }
-
-    /// Leaves an output's timestamp of 0 as it is, as Java's driver does. By default it becomes 1, as
-    /// it would on a broker.
-    #[doc(hidden)]
-    pub fn keep_timestamp_zero(mut self) -> Self {
-        self.settings.writes_timestamp_zero = true;
         self
     }
 
@@ -517,8 +510,10 @@ impl TestDriver {
         };
         let mut records = Batch::default();
         records.push(raw, offset);
-        self.in_transit
-            .push_back((reader, Fetched { records, next_offset: offset + 1, caught_up: true }));
+        self.in_transit.push_back((
+            reader,
+            Fetched { records, next_offset: offset + 1, leader_epoch: None, caught_up: true },
+        ));
         Ok(true)
     }
 

@@ -69,6 +69,16 @@ pub(crate) fn highest(memos: &Remembered, name: &str) -> Option<i64> {
     memos.iter().filter(|(other, _)| **other == *name).map(|&(_, number)| number).max()
 }
 
+/// The first of `memos`, for as long as an offset's metadata has room for them.
+pub fn as_many_as_fit(memos: impl Iterator<Item = (Arc<str>, i64)>) -> Remembered {
+    let mut bytes = 0;
+    let fits = |(name, _): &(Arc<str>, i64)| {
+        bytes += name.len() + ENTRY_BYTES;
+        bytes <= ROOM_BYTES
+    };
+    memos.take_while(fits).collect()
+}
+
 /// The memos of one task.
 #[derive(Default)]
 pub(crate) struct Memos {
@@ -172,12 +182,7 @@ impl Memos {
     /// ones, and then the `dispensable` ones for as long as there is room.
     pub fn remembered(&self, own: Remembered, dispensable: Remembered) -> Remembered {
         let claimed = self.claimed.iter().filter_map(|(name, it)| name.clone().zip(*it));
-        let mut bytes = 0;
-        let fits = |(name, _): &(Arc<str>, i64)| {
-            bytes += name.len() + ENTRY_BYTES;
-            bytes <= ROOM_BYTES
-        };
         let needed = claimed.chain(own).chain(self.constant.iter().cloned());
-        needed.chain(dispensable).take_while(fits).collect()
+        as_many_as_fit(needed.chain(dispensable))
     }
 }

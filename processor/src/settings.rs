@@ -38,8 +38,6 @@ pub struct TaskSettings {
     pub record_cache: bool,
     /// Whether a commit is a transaction.
     pub is_exactly_once: bool,
-    /// Whether a sink may write a timestamp of 0, which only the test driver can take.
-    pub writes_timestamp_zero: bool,
     /// The size limit of an output or changelog record.
     pub max_record_bytes: usize,
     /// The timestamp extractor of a source that has none of its own.
@@ -79,7 +77,6 @@ impl TaskSettings {
             max_idle: Some(Duration::ZERO),
             record_cache: true,
             is_exactly_once: true,
-            writes_timestamp_zero: false,
             max_record_bytes: 1 << 20,
             record_time: RecordTime::default(),
             trusts_future_timestamps: false,

@@ -1,8 +1,8 @@
 //! A task's inputs, fed in ways that the test driver never does.
 
 use millbeck_core::serdes::Ignore;
-use millbeck_core::{Batch, RawRecord, Record, TaskId, Timestamp, TopicPartition};
-use millbeck_processor::task::{Fetched, InputLook, Position, Remembered, Task, TaskSettings};
+use millbeck_core::{Batch, Fetched, RawRecord, Record, TaskId, Timestamp, TopicPartition};
+use millbeck_processor::task::{InputLook, Position, Remembered, Task, TaskSettings};
 use millbeck_processor::topology::{Source, Topology};
 use millbeck_processor::{Context, Processor};
 
@@ -23,7 +23,7 @@ fn task() -> Task {
         task.add_input(
             &graph.sources[0],
             (TopicPartition::new(topic, 0), 1),
-            Position { offset: 5, partition_time: None },
+            Position { offset: 5, partition_time: None, leader_epoch: None },
             false,
         );
     }
@@ -46,7 +46,7 @@ fn feed(
             offset,
         );
     }
-    task.offer(input, Fetched { records, next_offset, caught_up });
+    task.offer(input, Fetched { records, next_offset, leader_epoch: None, caught_up });
     while task.step().unwrap() {}
     let output =
         task.take_output().pop().map(|output| output.partition(1, 0).unwrap()).unwrap_or_default();
@@ -87,7 +87,7 @@ fn reader(offset: i64, memos: Remembered, writers: u32) -> Task {
     let settings = TaskSettings { has_looks: true, ..TaskSettings::new("app") };
     let (state, globals) = Default::default();
     let mut task = Task::new(graph.clone(), TaskId::new(0, 0), settings, state, globals);
-    let start = Position { offset, partition_time: None };
+    let start = Position { offset, partition_time: None, leader_epoch: None };
     task.add_input(&graph.sources[0], (TopicPartition::new("a", 0), 1), start, true);
     task.load_memos(memos);
     task.identify_writers(writers);

@@ -11,7 +11,7 @@
 //! | `observe` | The counters and states that users watch |
 //! | `cluster` | The traits through which everything else reaches Kafka |
 //! | `config` | Settings, from code or from a `.properties` file |
-//! | `clients` | Those traits' implementations: librdkafka, and the in-memory cluster |
+//! | `clients` | Those traits' implementations: the batch path, librdkafka, and the in-memory cluster |
 //! | `topics` | Planning, creating and checking the application's topics |
 //! | `state` | Stores and their files: restores, checkpoints and lags |
 //! | `group` | Membership of the consumer group, and which instance runs which task |

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::Result;
-use millbeck_core::{Timestamp, read_versioned};
+use millbeck_core::{LogPosition, Timestamp, read_versioned};
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Progress;
@@ -18,7 +18,7 @@ pub(crate) const NEWER_FORMAT: &str =
     "Run the newer Millbeck that wrote it, or delete it to rebuild it from the changelog";
 
 /// Where a store's committed data stands in its log.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
     /// The `Layout` of the data, as `Display` prints it.
     pub layout: String,
@@ -29,12 +29,21 @@ pub struct Mark {
     pub partitions: u32,
     /// For each partition of the log that the store holds, the first offset that it has not applied.
     pub positions: Vec<i64>,
+    /// The leader epoch that goes with each position for which one is known, by its index in `positions`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub leader_epochs: BTreeMap<usize, i32>,
     /// A time, in milliseconds, at which the store had seen every tombstone that mattered to it. With no log,
     /// the time since which its task has run on this instance.
     pub as_of: i64,
 }
 
 impl Mark {
+    /// The position at index `place`, with its leader epoch.
+    pub fn position(&self, place: usize) -> Option<LogPosition> {
+        let leader_epoch = self.leader_epochs.get(&place).copied();
+        Some(LogPosition { offset: *self.positions.get(place)?, leader_epoch })
+    }
+
     /// Whether the store can be restored from a topic.
     pub fn has_log(&self) -> bool {
         !self.positions.is_empty()
@@ -109,10 +118,12 @@ impl Bookmark {
 
 #[test]
 fn the_optional_fields_are_pinned() {
-    let text = r#"{"version":1,"mark":null,"time":900,"sequence":null,"held":{"time":500,"longest_session":7},"copies":[3,9],"milestones":[[4,100],[9,900]]}"#;
+    let text = r#"{"version":1,"mark":{"layout":"","log_id":1,"partitions":2,"positions":[5,8],"leader_epochs":{"1":3},"as_of":0},"time":900,"sequence":null,"held":{"time":500,"longest_session":7},"copies":[3,9],"milestones":[[4,100],[9,900]]}"#;
     let bookmark = Bookmark::read(text).unwrap();
     let Progress { latest, time, longest_session, first_copy, next_copy, .. } = bookmark.progress;
     let numbers = [latest.as_millis(), time.as_millis(), longest_session, first_copy, next_copy];
     assert_eq!(numbers, [900, 500, 7, 3, 9]);
+    let epochs = [0, 1].map(|place| bookmark.mark.as_ref()?.position(place)?.leader_epoch);
+    assert_eq!(epochs, [None, Some(3)]);
     assert_eq!(bookmark.write(), text);
 }

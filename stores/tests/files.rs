@@ -263,7 +263,13 @@ fn a_removed_store_leaves_the_file_at_the_next_checkpoint_unless_it_has_no_log()
         let folder = Folder::with_sample();
         let mut open = folder.open();
         let layout = open.store().spec().layout.to_string();
-        open.store().set_mark(Mark { layout, log_id: 1, partitions: 1, positions, as_of: 0 });
+        open.store().set_mark(Mark {
+            layout,
+            log_id: 1,
+            partitions: 1,
+            positions,
+            ..Mark::default()
+        });
         open.checkpoint();
         drop(open);
         let open_another = || folder.open_named("counts-2", Shape::KeyValue, true).unwrap();

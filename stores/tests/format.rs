@@ -84,6 +84,7 @@ fn fill(state: &mut TaskState) {
         }
         let layout = store.spec().layout.to_string();
         store.set_mark(Mark {
+            leader_epochs: Default::default(),
             layout,
             log_id: 7 << 100,
             partitions: 4,

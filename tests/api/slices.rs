@@ -9,8 +9,8 @@ use millbeck::dsl::{
 };
 use millbeck::serdes::{Bytes, Nullable, Utf8};
 use millbeck::{Optimization, Record, StoreBuilder, TaskId, TestDriver, Topic, Topology};
-use millbeck_core::{Batch, RawRecord, TopicPartition};
-use millbeck_processor::task::{Fetched, Position, Remembered, Task, TaskSettings};
+use millbeck_core::{Batch, Fetched, RawRecord, TopicPartition};
+use millbeck_processor::task::{Position, Remembered, Task, TaskSettings};
 use millbeck_processor::topology::SubTopology;
 use millbeck_stores::TaskState;
 
@@ -88,10 +88,10 @@ impl Stepper {
         );
         self.offset += 1;
         while self.task.as_mut().unwrap().step().unwrap() {}
-        self.task
-            .as_mut()
-            .unwrap()
-            .offer(input, Fetched { records, next_offset: self.offset, caught_up: true });
+        self.task.as_mut().unwrap().offer(
+            input,
+            Fetched { records, next_offset: self.offset, leader_epoch: None, caught_up: true },
+        );
         loop {
             let task = self.task.as_mut().unwrap();
             let has_worked = task.step().unwrap();

@@ -18,6 +18,11 @@ use crate::topologies::at;
 pub const PATIENCE: Duration = Duration::from_secs(90);
 pub const GUARANTEES: [Guarantee; 2] = [Guarantee::AtLeastOnce, Guarantee::ExactlyOnce];
 
+/// The `client.path` that `scripts/test` asks for, or else the default.
+pub fn client_path() -> String {
+    std::env::var("MILLBECK_TEST_PATH").unwrap_or("batch".into())
+}
+
 pub async fn within<T>(work: impl Future<Output = T>) -> T {
     tokio::time::timeout(PATIENCE, work).await.expect("it took too long")
 }
@@ -162,7 +167,12 @@ impl Bed {
         let config = Config::builder(&self.id).state_dir(self.state.path());
         match &self.cluster {
             Cluster::Memory(cluster) => config.memory_cluster(cluster),
-            Cluster::Kafka(kafka) => config.bootstrap_servers(&kafka.address),
+            Cluster::Kafka(kafka) if client_path() == "batch" => {
+                config.bootstrap_servers(&kafka.address)
+            }
+            Cluster::Kafka(kafka) => {
+                config.bootstrap_servers(&kafka.address).set("client.path", client_path())
+            }
         }
     }
 

@@ -105,7 +105,7 @@ impl OwnBroker {
         blocking(move || ask().is_ok_and(|it| !it.brokers().is_empty())).await
     }
 
-    async fn stop(&mut self) {
+    pub async fn stop(&mut self) {
         let process = self.process.take();
         blocking(move || drop(process)).await;
     }

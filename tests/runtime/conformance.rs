@@ -16,8 +16,7 @@ fn expected(case: &Case) -> PerKey {
     let mut expected = PerKey::new();
     for (topic, outputs) in &case.expect.as_ref().unwrap().outputs {
         for (key, value, millis, _) in outputs.iter().cloned() {
-            // A sink writes a timestamp of 0 as 1.
-            expected.entry((topic.clone(), key)).or_default().push((value, millis.max(1)));
+            expected.entry((topic.clone(), key)).or_default().push((value, millis));
         }
     }
     expected

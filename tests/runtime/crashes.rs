@@ -74,8 +74,9 @@ impl WordCount {
         fs::create_dir_all(&home).unwrap();
         let (id, address, state) = (&self.bed.id, &self.bed.broker().address, home.join("state"));
         let properties = format!(
-            "application.id={id}\nbootstrap.servers={address}\nstate.dir={}\nsession.timeout.ms=2000\n{settings}",
-            state.display()
+            "application.id={id}\nbootstrap.servers={address}\nstate.dir={}\nsession.timeout.ms=2000\nclient.path={}\n{settings}",
+            state.display(),
+            client_path()
         );
         fs::write(home.join("app.properties"), properties).unwrap();
         command.arg("--config").arg(home.join("app.properties")).env("RUST_LOG", "info");

@@ -80,6 +80,7 @@ impl Fleet {
             format!("bootstrap.servers={}", self.bed.broker().address),
             format!("state.dir={}", home.display()),
             format!("client.id={name}"),
+            format!("client.path={}", client_path()),
         ]);
         command.args(["processing.guarantee=exactly_once_v2", "session.timeout.ms=4000"]);
         command.args(["acceptable.recovery.lag=500", "checkpoint.max.replay.records=2000"]);

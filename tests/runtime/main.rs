@@ -24,6 +24,7 @@ mod adoption;
 #[cfg(all(feature = "avro", feature = "protobuf"))]
 mod apicurio;
 mod bad_input;
+mod batch_path;
 mod bed;
 mod brokers;
 mod calls;
@@ -72,5 +73,6 @@ mod topics;
 #[path = "../support/topologies.rs"]
 #[allow(dead_code, reason = "shared with the other test programs")]
 mod topologies;
+mod truncation;
 mod tutorial;
 mod vectors;

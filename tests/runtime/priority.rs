@@ -28,7 +28,10 @@ async fn threads_that_move_data_give_way_and_the_others_do_not() {
         found.entry(name).or_default().insert(nice);
     }
     // Another test's thread may have just begun, and not given way yet.
-    for name in ["millbeck-disk", "millbeck-fetch", "millbeck-produc", "millbeck-delive"] {
+    let of_librdkafka = (client_path() == "librdkafka").then_some("millbeck-delive");
+    for name in
+        ["millbeck-disk", "millbeck-fetch", "millbeck-produc"].into_iter().chain(of_librdkafka)
+    {
         assert_eq!(found[name].last(), Some(&(before + 5).min(19)), "{name}");
     }
     assert_eq!((own(), &found["millbeck-member"]), (before, &BTreeSet::from([before])));

@@ -77,6 +77,17 @@ impl Relay {
             Box::new(move |request| passes(u16::from_be_bytes([request[0], request[1]])));
     }
 
+    /// Keeps the next request with this API key from the broker, ends its connection, and gives it.
+    pub async fn intercept(&self, key: u16) -> Vec<u8> {
+        let (sender, intercepted) = tokio::sync::oneshot::channel();
+        let mut sender = Some(sender);
+        *self.requests.lock().unwrap() = Box::new(move |request| {
+            let sender = sender.take_if(|_| request.starts_with(&key.to_be_bytes()));
+            sender.map(|sender| sender.send(request.to_vec())).is_none()
+        });
+        intercepted.await.unwrap()
+    }
+
     /// Replaces these bytes in the responses, the next so many `times`. It gives the times that are left.
     pub fn replace(&self, old: Vec<u8>, new: Vec<u8>, times: usize) -> watch::Receiver<usize> {
         let (left, watcher) = watch::channel(times);

@@ -19,24 +19,17 @@ use millbeck::{
 use crate::bed::*;
 use crate::brokers::OwnBroker;
 use crate::kafka::blocking;
-use crate::process::java;
+use crate::process::{java, repository};
 use crate::topologies::*;
 
 const PASSWORD: &str = "s3cret-word";
 
 /// A self-signed certificate for 127.0.0.1, with its key, as PEM and PKCS12.
 fn make_certificate(directory: &Path) {
-    for arguments in [
-        "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem",
-        "pkcs12 -export -inkey key.pem -in cert.pem -passout pass:p12-word -out both.p12",
-    ] {
-        let made =
-            Command::new("openssl").args(arguments.split(' ')).current_dir(directory).output();
-        assert!(made.unwrap().status.success());
-    }
-    let both =
-        ["key.pem", "cert.pem"].map(|name| std::fs::read_to_string(directory.join(name)).unwrap());
-    std::fs::write(directory.join("both.pem"), both.concat()).unwrap();
+    let made = Command::new(repository().join("scripts/kafka/certificate")).arg(directory).status();
+    let export = "pkcs12 -export -inkey key.pem -in cert.pem -passout pass:p12-word -out both.p12";
+    let exported = Command::new("openssl").args(export.split(' ')).current_dir(directory).status();
+    assert!(made.unwrap().success() && exported.unwrap().success());
 }
 
 /// It has a plain listener for the test's own use, one for SASL over TLS, and one for mutual TLS.
@@ -60,8 +53,9 @@ impl Secured {
              ssl.keystore.type=PEM\nssl.keystore.location={directory}/both.pem\n\
              ssl.truststore.type=PEM\nssl.truststore.location={directory}/cert.pem\n\
              listener.name.ssl.ssl.client.auth=required\nlistener.name.ssl.ssl.enabled.protocols=TLSv1.2\n\
-             sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-512,OAUTHBEARER\nconnections.max.reauth.ms=600000\n\
+             sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER\nconnections.max.reauth.ms=600000\n\
              {sasl_ssl}.plain.sasl.jaas.config={security}.plain.PlainLoginModule required user_ada=\"{PASSWORD}\";\n\
+             {sasl_ssl}.scram-sha-256.sasl.jaas.config={security}.scram.ScramLoginModule required;\n\
              {sasl_ssl}.scram-sha-512.sasl.jaas.config={security}.scram.ScramLoginModule required;\n\
              {sasl_ssl}.oauthbearer.sasl.jaas.config={security}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=\"broker\";\n\
              authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer\n\
@@ -286,6 +280,7 @@ async fn oauth_tokens_are_refreshed(it: &mut Secured) {
     // By the fourth, the first has expired, and the broker has had every connection authenticate again.
     until(async || fetched.load(Ordering::Relaxed) >= 4).await;
     it.count_once(&application).await;
+    assert!(application.stats().rollbacks == 0 || client_path() == "librdkafka");
     application.close().await.unwrap();
     let failing =
         it.config("SASL_SSL", &trust).oauth_tokens(async || anyhow::bail!("the issuer is down"));
@@ -326,6 +321,11 @@ async fn credentials_and_rights_work_and_no_secret_is_shown() {
         &it.failure(it.sasl("PLAIN", "ada", "wr0ng-word")).await,
         &["Invalid username or password"],
     );
+    let user = format!(
+        "--alter --entity-type users --entity-name ada --add-config SCRAM-SHA-256=[password={PASSWORD}]"
+    );
+    it.tool("org.apache.kafka.tools.ConfigCommand", user).await;
+    it.assert_works(it.sasl("SCRAM-SHA-256", "ada", PASSWORD)).await;
     mutual_tls(&mut it).await;
     oauth_tokens_are_refreshed(&mut it).await;
     scram_with_the_least_rights(&mut it).await;

@@ -3,8 +3,10 @@
 use std::process::{Command, Stdio};
 
 use millbeck::serdes::Utf8;
-use millbeck::{ConfigBuilder, StoreBuilder, Topology};
+use millbeck::{ConfigBuilder, ErrorKind, StoreBuilder, Topology};
 use rdkafka::consumer::Consumer;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::sync::watch;
 
 use crate::bed::*;
@@ -39,6 +41,7 @@ async fn a_kill_during_a_commit_counts_nothing_twice(bed: Bed, relay: &Relay) {
         format!("bootstrap.servers={}", relay.address),
         format!("state.dir={}", bed.state.path().display()),
         "session.timeout.ms=3000".into(),
+        format!("client.path={}", client_path()),
     ]);
     let process = Process::spawn(&mut command);
     until(async || bed.broker().watermarks(&changelog).await[0].1 > logged).await;
@@ -46,6 +49,55 @@ async fn a_kill_during_a_commit_counts_nothing_twice(bed: Bed, relay: &Relay) {
     relay.filter_requests(|_| true);
     finish(bed.start(&topology).await).await;
     bed.assert_counted(&output, 100, 1000).await;
+}
+
+/// A commit's last request is held back until the application has gone on without it. If the broker then took it, it
+/// would commit whatever part of a later transaction had been written.
+async fn a_delayed_commit_is_fenced(bed: Bed, relay: &Relay, port: u16) {
+    const END_TXN: u16 = 26;
+    const FENCED: [i16; 2] = [47, 90];
+    let (input, output) = bed.in_and_out(1).await;
+    let (topology, _) = counting(&input, &output, counts_store());
+    let application = bed.start_with(&topology, |config| through_relay(relay, config)).await;
+    bed.produce_keys(&input, 1, 1).await;
+    within(application.drain()).await.unwrap();
+    let (delayed, ()) =
+        within(futures::future::join(relay.intercept(END_TXN), bed.produce_keys(&input, 1, 1)))
+            .await;
+    // In the second transaction protocol, a broker takes a request of the previous epoch for a repeat.
+    for _ in 0..2 {
+        bed.produce_keys(&input, 1, 1).await;
+        within(application.drain()).await.unwrap();
+    }
+
+    let mut broker = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+    broker
+        .write_all(&[&(delayed.len() as u32).to_be_bytes(), &delayed[..]].concat())
+        .await
+        .unwrap();
+    let mut response = vec![0; broker.read_u32().await.unwrap() as usize];
+    broker.read_exact(&mut response).await.unwrap();
+    // The correlation id, from version 3 on a byte for tags, the throttle time, and then the error code.
+    let at = if delayed[3] >= 3 { 9 } else { 8 };
+    let code = i16::from_be_bytes([response[at], response[at + 1]]);
+    assert!(FENCED.contains(&code), "the broker answered {code}");
+    assert_eq!(finish(application).await.rollbacks, 1);
+    bed.assert_counted(&output, 1, 4).await;
+}
+
+async fn a_damaged_batch_is_an_error_that_names_its_place(bed: Bed, relay: &Relay) {
+    let (input, output) = bed.in_and_out(1).await;
+    bed.produce(&input, [raw("k", "sound", 1)]).await;
+    bed.produce(&input, [raw("k", "a value that is damaged", 1)]).await;
+    relay.replace(b"that is damaged".into(), b"that is d4maged".into(), usize::MAX);
+    let (topology, _) = counting(&input, &output, counts_store());
+    let application = bed.start_with(&topology, |config| through_relay(relay, config)).await;
+    let error = within(application.failed()).await;
+    assert_eq!(
+        (error.kind(), error.topic(), error.offset()),
+        (ErrorKind::Topic, Some(&*input), Some(1))
+    );
+    assert_mentions(&error, &["damaged"]);
 }
 
 async fn a_stale_end_does_not_wipe_a_global_store(bed: Bed, relay: &Relay) {
@@ -62,6 +114,23 @@ async fn a_stale_end_does_not_wipe_a_global_store(bed: Bed, relay: &Relay) {
     await_sharing(&[&application], 1).await;
     assert_eq!(application.store(&store).range(..).await.unwrap().value.len(), 777);
     assert_eq!((finish(application).await.rebuilt_stores, *left.borrow()), (0, 0));
+}
+
+async fn a_stale_end_does_not_cut_a_restore_into_an_empty_directory_short(
+    mut bed: Bed,
+    relay: &Relay,
+) {
+    let (input, output) = bed.in_and_out(1).await;
+    let (topology, _) = counting(&input, &output, counts_store());
+    bed.produce_keys(&input, 555, 1).await;
+    finish(bed.start(&topology).await).await;
+    bed.lose_state();
+    let end = bed.broker().watermarks(&bed.name("counts-changelog")).await[0].1;
+    bed.produce_keys(&input, 555, 1).await;
+    let left = understate(relay, end, 4);
+    finish(bed.start_with(&topology, |config| through_relay(relay, config)).await).await;
+    bed.assert_counted(&output, 555, 2).await;
+    assert_eq!(*left.borrow(), 0);
 }
 
 async fn a_stale_end_does_not_wipe_a_standby(bed: Bed, relay: &Relay) {
@@ -111,7 +180,10 @@ async fn a_topic_id_of_zero_is_no_identity(bed: Bed, relay: &Relay) {
 async fn halted_commits_stale_ends_and_missing_topic_ids_do_no_harm() {
     let (broker, relay) = OwnBroker::with_relay().await;
     a_kill_during_a_commit_counts_nothing_twice(broker.bed(), &relay).await;
+    a_delayed_commit_is_fenced(broker.bed(), &relay, broker.port).await;
+    a_damaged_batch_is_an_error_that_names_its_place(broker.bed(), &relay).await;
     a_stale_end_does_not_wipe_a_global_store(broker.bed(), &relay).await;
     a_stale_end_does_not_wipe_a_standby(broker.bed(), &relay).await;
+    a_stale_end_does_not_cut_a_restore_into_an_empty_directory_short(broker.bed(), &relay).await;
     a_topic_id_of_zero_is_no_identity(broker.bed(), &relay).await;
 }

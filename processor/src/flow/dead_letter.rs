@@ -82,7 +82,6 @@ pub(crate) fn send(env: &mut Env, error: &Error) -> Result<()> {
             None => letter.headers.push_null(name),
         }
     }
-    letter.escape_timestamp(false);
     check_size(letter.wire_size(), topic, env.settings.max_record_bytes)?;
     let route =
         Route::Hash(letter.key.map(|key| env.settings.partitioners.for_writing(topic).hash(key)));

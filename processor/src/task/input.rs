@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use millbeck_core::{Batch, Timestamp};
+use millbeck_core::{Batch, Fetched, LogPosition, Timestamp};
 use millbeck_stores::{TaskState, WARM_RECORDS};
 
 use super::upstream::Upstream;
@@ -21,17 +21,15 @@ pub struct Position {
     pub offset: i64,
     /// The highest timestamp processed from this partition, apart from those ahead of the wall clock.
     pub partition_time: Option<Timestamp>,
+    /// The leader epoch of the record before `offset`, or a later one, if that is known.
+    pub leader_epoch: Option<i32>,
 }
 
-/// The next run of fetched records of one partition.
-#[derive(Debug, Default)]
-pub struct Fetched {
-    /// The records, tagged with their offsets. There may be none.
-    pub records: Batch<i64>,
-    /// The offset at which the next fetch begins: past these records, and perhaps past transaction markers.
-    pub next_offset: i64,
-    /// Whether the broker had nothing further to give.
-    pub caught_up: bool,
+impl Position {
+    /// The offset with its leader epoch.
+    pub fn in_log(self) -> LogPosition {
+        LogPosition { offset: self.offset, leader_epoch: self.leader_epoch }
+    }
 }
 
 /// One input partition's queue.
@@ -107,6 +105,7 @@ impl Input {
     /// Takes the next fetch. The input must be hungry.
     pub fn offer(&mut self, fetched: Fetched) {
         debug_assert!(self.is_hungry());
+        self.position.leader_epoch = fetched.leader_epoch;
         (self.fetched, self.cursor) = (fetched, 0);
         self.pass_gap();
     }

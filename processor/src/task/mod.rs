@@ -28,12 +28,12 @@ use std::sync::{Arc, Mutex};
 
 use millbeck_core::Causes;
 use millbeck_core::{
-    DropReason, Drops, Error, ErrorKind, TaskId, Timestamp, TopicPartition, catch_panic,
+    DropReason, Drops, Error, ErrorKind, Fetched, TaskId, Timestamp, TopicPartition, catch_panic,
 };
 use millbeck_stores::{Stamp, TaskState};
 
 use self::input::Input;
-pub use self::input::{Fetched, Position};
+pub use self::input::Position;
 pub use self::row_sample::RowSample;
 pub use self::seal::CommitBatch;
 pub use self::time::{LookWanted, TimeReport, TimeStatus, WriterProgress};
@@ -45,7 +45,7 @@ use crate::flow::stopwatch::Stopwatch;
 pub use crate::flow::time::OperatorClock;
 pub use crate::flow::{Counts, Failure};
 use crate::flow::{Env, Flow, Halted, Step};
-pub use crate::memos::{Memo, RESET_MEMO, Remembered};
+pub use crate::memos::{Memo, RESET_MEMO, Remembered, as_many_as_fit};
 pub use crate::output::TopicOutput;
 use crate::placement::Sampler;
 pub use crate::placement::{Partitioners, Placements, is_repeatable, unrepeatable};

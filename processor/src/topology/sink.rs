@@ -20,7 +20,7 @@ type TopicChooser<K, V> = Arc<dyn Fn(&Record<K, V>) -> String + Send + Sync>;
 /// Where a sink writes. A topic's name converts to one.
 ///
 /// A record goes to the partition that Java's producer would choose for its key, unless the setting
-/// `partitioners` names another. A timestamp of 0 is written as 1, because librdkafka cannot write 0.
+/// `partitioners` names another.
 ///
 /// ```
 /// use millbeck::serdes::Utf8;
@@ -223,13 +223,14 @@ impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
             (partitioner.clone(), flow.locate(Error::new(ErrorKind::Produce, message)))
         });
         let (env, timestamp) = (&mut *flow.env, record.timestamp);
+        #[cfg_attr(
+            not(feature = "opentelemetry"),
+            expect(unused_mut, reason = "only tracing adds headers")
+        )]
         let mut raw = self.codec.encode(&self.topic, &record, env.tools.buffers.get_mut())?;
         #[cfg(feature = "opentelemetry")]
         if let Some(span) = &env.provenance.span {
             crate::flow::trace::pass_on(span, &mut raw.headers);
-        }
-        if !env.settings.writes_timestamp_zero {
-            raw.escape_timestamp(self.internal);
         }
         check_size(raw.wire_size(), &self.topic, env.settings.max_record_bytes)?;
         let route = match failure {

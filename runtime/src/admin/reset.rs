@@ -92,7 +92,7 @@ impl Operator {
         let moved =
             plan.offsets.iter().map(|it| (TopicPartition::new(&*it.topic, it.partition), it.to));
         let offsets = Vec::from_iter(moved.chain(plan.recommitted.clone()).map(|(at, offset)| {
-            (at, offsets::encode(Position { offset, partition_time: None }, &memos))
+            (at, offsets::encode(Position { offset, ..Position::default() }, &memos))
         }));
         let commit = || async {
             self.check_stopped().await?;

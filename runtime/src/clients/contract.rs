@@ -1,4 +1,4 @@
-//! Tests the behaviour that the runtime relies on, against both the in-memory cluster and a real broker.
+//! Tests the behaviour that the runtime relies on, against the in-memory cluster, and against a real broker by both paths.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use std::ops::Range;
 use std::sync::Arc;
 
-use millbeck_core::{Batch, ErrorKind, TopicPartition};
+use millbeck_core::{Batch, ErrorKind, LogPosition, TopicPartition};
 
 use super::connect;
 use crate::MemoryCluster;
@@ -25,6 +25,8 @@ struct Fixture {
     /// Partition 0 of a topic with two.
     data: TopicPartition,
     name: String,
+    /// The `client.path` to a real broker, or `None` for the in-memory cluster.
+    path: Option<&'static str>,
 }
 
 async fn eventually<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> T {
@@ -56,12 +58,12 @@ fn value(text: &str) -> RawRecord<'_> {
 }
 
 impl Fixture {
-    async fn new(real: bool, budget: MemoryBudget) -> Self {
+    async fn new(path: Option<&'static str>, budget: MemoryBudget) -> Self {
         let name = format!("contract-{}", uuid::Uuid::new_v4());
         let config = Config::builder(&name).guarantee(crate::Guarantee::ExactlyOnce);
         let config = config.memory_budget(budget.0);
-        let config = if real {
-            config.bootstrap_servers(
+        let config = if let Some(path) = path {
+            config.set("client.path", path).bootstrap_servers(
                 &std::env::var("MILLBECK_TEST_BROKER").expect("no broker: run scripts/test"),
             )
         } else {
@@ -78,7 +80,7 @@ impl Fixture {
                 .member_id
         })
         .await;
-        Self { cluster, member, member_id, data, name }
+        Self { cluster, member, member_id, data, name, path }
     }
 
     async fn producer(&self, transactional_id: Option<&str>) -> Box<dyn Producer> {
@@ -95,11 +97,14 @@ impl Fixture {
         let mut batch = Batch::default();
         records.into_iter().for_each(|record| batch.push(record, 0));
         producer.send(self.data.topic.clone(), batch, true).await?;
-        Ok(producer.flush().await?[&self.data])
+        Ok(producer.flush().await?[&self.data].offset)
     }
 
     fn offsets(&self, offset: i64) -> Vec<(TopicPartition, CommittedOffset)> {
-        vec![(self.data.clone(), CommittedOffset { offset, metadata: format!("note {offset}") })]
+        vec![(
+            self.data.clone(),
+            CommittedOffset { offset, leader_epoch: None, metadata: format!("note {offset}") },
+        )]
     }
 
     async fn committed(&self) -> Option<i64> {
@@ -112,7 +117,11 @@ impl Fixture {
     }
 
     async fn feed(&self, offset: i64) -> Feed {
-        self.cluster.consumer(Purpose::Restore, 1).await.unwrap().read(self.data.clone(), offset)
+        self.cluster
+            .consumer(Purpose::Restore, 1)
+            .await
+            .unwrap()
+            .read(self.data.clone(), offset.into())
     }
 }
 
@@ -152,7 +161,7 @@ async fn topics_are_created_once_and_described(it: Fixture) {
     assert!(names.contains(&data) && !names.contains(&missing));
 }
 
-async fn records_keep_their_meaning_apart_from_timestamp_0(it: Fixture) {
+async fn records_keep_their_meaning(it: Fixture) {
     let headers: Headers =
         [("h", None), ("h", Some(vec![])), ("é", Some(vec![0]))].into_iter().collect();
     let records = [
@@ -170,7 +179,6 @@ async fn records_keep_their_meaning_apart_from_timestamp_0(it: Fixture) {
             headers: Headers::new(),
         },
     ];
-    let before = Timestamp::now();
     assert_eq!(it.write(&mut it.producer(None).await, records.clone()).await.unwrap(), 3);
     let (mut feed, mut offset) = (it.feed(0).await, 0);
     while offset < 3 {
@@ -178,12 +186,37 @@ async fn records_keep_their_meaning_apart_from_timestamp_0(it: Fixture) {
             timeout(PATIENCE, feed.next()).await.unwrap().unwrap().unwrap().records.iter()
         {
             assert_eq!(at, offset);
-            if offset == 2 {
-                assert!(record.timestamp >= before)
-            } else {
-                assert_eq!(record, records[offset as usize])
+            let mut expected = records[offset as usize].clone();
+            if it.path == Some("librdkafka") {
+                expected.escape_timestamp(false);
             }
+            assert_eq!(record, expected);
             offset += 1;
+        }
+    }
+}
+
+async fn only_the_batch_path_has_leader_epochs_and_they_go_with_every_position(it: Fixture) {
+    let (mut producer, mut batch) = (it.producer(Some("a")).await, Batch::default());
+    batch.push(value("one"), 0);
+    producer.send(it.data.topic.clone(), batch, true).await.unwrap();
+    let written = producer.flush().await.unwrap()[&it.data];
+    let leader_epoch = (it.path == Some("batch")).then_some(0);
+    assert_eq!(written, LogPosition { offset: 1, leader_epoch });
+    let offset = CommittedOffset { offset: 1, leader_epoch, metadata: String::new() };
+    producer.commit(vec![(it.data.clone(), offset.clone())], &it.member_id).await.unwrap();
+    assert_eq!(it.cluster.committed(vec![it.data.clone()]).await.unwrap(), [Some(offset)]);
+    assert_eq!(it.cluster.truncation(&it.data, written).await.unwrap(), None);
+
+    // An epoch that this cluster has never had, as one from a mirror, is no reason to fail.
+    let foreign = LogPosition { offset: 0, leader_epoch: Some(99) };
+    assert_eq!(it.cluster.truncation(&it.data, foreign).await.unwrap(), None);
+    let mut feed =
+        it.cluster.consumer(Purpose::Restore, 1).await.unwrap().read(it.data.clone(), foreign);
+    loop {
+        let fetched = timeout(PATIENCE, feed.next()).await.unwrap().unwrap().unwrap();
+        if !fetched.records.is_empty() {
+            return assert_eq!(fetched.leader_epoch, leader_epoch);
         }
     }
 }
@@ -351,9 +384,9 @@ async fn a_feed_that_is_not_read_holds_back_no_other(it: Fixture) {
     let (mut producer, large) = (it.producer(None).await, "x".repeat(1000));
     it.write(&mut producer, (0..20_000).map(|_| value(&large))).await.unwrap();
     let consumer = it.cluster.consumer(Purpose::Input { abreast: false }, 2).await.unwrap();
-    let mut neglected = consumer.read(it.data.clone(), 0);
+    let mut neglected = consumer.read(it.data.clone(), 0.into());
     let first = neglected.next().await.unwrap().unwrap().records.len();
-    let mut other = consumer.read(TopicPartition::new(it.data.topic.clone(), 1), 0);
+    let mut other = consumer.read(TopicPartition::new(it.data.topic.clone(), 1), 0.into());
     for end in 1..=5 {
         let mut batch = Batch::default();
         batch.push(value("new"), 1);
@@ -363,7 +396,7 @@ async fn a_feed_that_is_not_read_holds_back_no_other(it: Fixture) {
     }
     assert_eq!(first + read_to(&mut neglected, 20_000).await.len(), 20_000);
     drop(neglected);
-    assert_eq!(read_to(&mut consumer.read(it.data.clone(), 19_998), 20_000).await.len(), 2);
+    assert_eq!(read_to(&mut consumer.read(it.data.clone(), 19_998.into()), 20_000).await.len(), 2);
 }
 
 /// Record values that spell out their own offsets, padded to `width`.
@@ -378,7 +411,7 @@ async fn a_partition_that_is_read_again_starts_exactly_where_it_is_asked_to(it: 
     let consumer = it.cluster.consumer(Purpose::Input { abreast: false }, 1).await.unwrap();
     // Each feed is dropped with more fetched, or on its way, than has been taken.
     for offset in [0, 0, 12_345, 7, 20_001, 20_000, 1].repeat(3) {
-        let (mut feed, mut next) = (consumer.read(it.data.clone(), offset), offset);
+        let (mut feed, mut next) = (consumer.read(it.data.clone(), offset.into()), offset);
         while next < offset + 3000 {
             let fetched = timeout(PATIENCE, feed.next()).await.unwrap().unwrap().unwrap();
             for (record, &at) in fetched.records.iter() {
@@ -389,7 +422,7 @@ async fn a_partition_that_is_read_again_starts_exactly_where_it_is_asked_to(it: 
         }
     }
     for offset in [15_000, 14_999] {
-        let read = read_to(&mut consumer.read(it.data.clone(), offset), END).await;
+        let read = read_to(&mut consumer.read(it.data.clone(), offset.into()), END).await;
         assert!(read == values[offset as usize..], "from {offset}");
     }
 }
@@ -410,7 +443,8 @@ async fn readers_that_hold_the_whole_allowance_hold_back_no_other(it: Fixture) {
     // Read like one task that needs a record from each input. Seven such records already exceed the
     // allowance.
     let consumer = it.cluster.consumer(Purpose::Input { abreast: true }, 16).await.unwrap();
-    let mut inputs = Vec::from_iter((0..16).map(|index| (consumer.read(at(index), 0), Vec::new())));
+    let mut inputs =
+        Vec::from_iter((0..16).map(|index| (consumer.read(at(index), 0.into()), Vec::new())));
     while inputs.iter().any(|(_, read)| read.len() < values.len()) {
         for (feed, read) in inputs.iter_mut().filter(|(_, read)| read.len() < values.len()) {
             let fetched = timeout(PATIENCE, feed.next()).await.unwrap().unwrap().unwrap();
@@ -422,7 +456,7 @@ async fn readers_that_hold_the_whole_allowance_hold_back_no_other(it: Fixture) {
     assert!(inputs.iter().all(|(_, read)| read.iter().eq(values.iter().map(String::as_bytes))));
     // The other feeds still hold their last batches, which count against the allowance.
     drop(inputs.remove(0));
-    assert!(read_to(&mut consumer.read(at(0), 5), END).await == values[5..]);
+    assert!(read_to(&mut consumer.read(at(0), 5.into()), END).await == values[5..]);
 }
 
 async fn the_largest_record_gets_through_the_least_budget(it: Fixture) {
@@ -435,14 +469,18 @@ macro_rules! contract {
     ($($budget:ident: $($case:ident),*;)*) => {
         mod memory {
             use super::*;
-            $($(#[tokio::test] async fn $case() { super::$case(Fixture::new(false, MemoryBudget::$budget).await).await })*)*
+            $($(#[tokio::test] async fn $case() { super::$case(Fixture::new(None, MemoryBudget::$budget).await).await })*)*
         }
-        mod kafka {
+        contract!(on batch: $($budget: $($case),*;)*);
+        contract!(on librdkafka: $($budget: $($case),*;)*);
+    };
+    (on $path:ident: $($budget:ident: $($case:ident),*;)*) => {
+        mod $path {
             use super::*;
             $($(
                 #[tokio::test]
                 #[ignore = "needs Kafka"]
-                async fn $case() { super::$case(Fixture::new(true, MemoryBudget::$budget).await).await }
+                async fn $case() { super::$case(Fixture::new(Some(stringify!($path)), MemoryBudget::$budget).await).await }
             )*)*
         }
     };
@@ -451,7 +489,8 @@ macro_rules! contract {
 contract!(
     DEFAULT:
     topics_are_created_once_and_described,
-    records_keep_their_meaning_apart_from_timestamp_0,
+    records_keep_their_meaning,
+    only_the_batch_path_has_leader_epochs_and_they_go_with_every_position,
     a_reader_gets_past_markers_and_aborted_records,
     an_open_transaction_holds_readers_back_until_its_id_is_fenced,
     the_quick_questions_do_not_wait_for_an_open_transaction,

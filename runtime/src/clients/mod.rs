@@ -1,9 +1,10 @@
-//! The two implementations of the traits in `cluster`: `kafka` uses librdkafka, and `memory` is an
-//! in-process cluster for tests.
+//! The implementations of the traits in `cluster`. `kafka` uses librdkafka. `batch` moves records and offsets with
+//! Millbeck's own client, and leaves the rest to `kafka`. `memory` is an in-process cluster for tests.
 //!
-//! `contract` runs the same tests against both, and `retry` has helpers for retrying after transient
+//! `contract` runs the same tests against all three, and `retry` has helpers for retrying after transient
 //! errors.
 
+pub(crate) mod batch;
 #[cfg(test)]
 mod contract;
 pub(crate) mod kafka;
@@ -13,13 +14,23 @@ pub(crate) mod retry;
 use std::sync::Arc;
 
 use crate::cluster::Cluster;
-use crate::config::{Config, ConfigBuilder, Connector};
+use crate::config::{ClientPath, Config, ConfigBuilder, Connector};
 
 /// A connection to Kafka, unless the settings name another cluster.
 pub(crate) fn connect(config: &Arc<Config>) -> Arc<dyn Cluster> {
-    match &config.connector {
-        Some(connector) => connector.connect(config),
-        None => Arc::new(kafka::Connection::new(config)),
+    if let Some(connector) = &config.connector {
+        return connector.connect(config);
+    }
+    let librdkafka = Arc::new(kafka::Connection::new(config));
+    match &config.client_path {
+        ClientPath::Batch => {
+            tracing::info!("records take the batch path");
+            Arc::new(batch::Connection::new(config, librdkafka, Arc::new(batch::start_thread)))
+        }
+        ClientPath::Librdkafka { because } => {
+            tracing::info!("records take the librdkafka path, because of {because}");
+            librdkafka
+        }
     }
 }
 

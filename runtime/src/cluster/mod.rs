@@ -3,11 +3,11 @@
 //! `Cluster` makes admin and offset requests. It also creates `Consumer`s and the group `Member`, which
 //! creates `Producer`s. `offsets` encodes the metadata of committed offsets.
 //!
-//! `clients` has the two implementations, and `clients/contract.rs` tests what the runtime assumes of both.
+//! `clients` has the implementations, and `clients/contract.rs` tests what the runtime assumes of each.
 
 pub(crate) mod offsets;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use millbeck_core::{Batch, Error, ErrorKind, TopicPartition};
-use millbeck_processor::task::Fetched;
+use millbeck_core::{Batch, Error, ErrorKind, Fetched, LogPosition, TopicPartition};
 use tokio::sync::watch;
 
 use crate::base::blocking::thread_gone;
@@ -74,9 +73,11 @@ pub(crate) struct TopicSpec {
     pub config: TopicConfig,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CommittedOffset {
     pub offset: i64,
+    /// The leader epoch of the record before `offset`, or a later one, if that is known.
+    pub leader_epoch: Option<i32>,
     pub metadata: String,
 }
 
@@ -165,6 +166,16 @@ pub(crate) trait Cluster: Send + Sync {
         self.extent(partition).await
     }
 
+    /// The offset at which a partition's log was cut short, if it has lost records before `position`. The log may
+    /// have grown past that position again. A client without leader epochs cannot tell, and gives `None`.
+    async fn truncation(
+        &self,
+        _partition: &TopicPartition,
+        _position: LogPosition,
+    ) -> Result<Option<i64>> {
+        Ok(None)
+    }
+
     /// The group's committed offsets, in the order of `partitions`. Waits for any open transaction that
     /// includes one of them.
     async fn committed(
@@ -209,8 +220,8 @@ pub(crate) trait Cluster: Send + Sync {
 pub(crate) type Feed = BoxStream<'static, Result<Fetched>>;
 
 pub(crate) trait Consumer: Send + Sync {
-    /// Reads from `offset` until the feed is dropped. An offset out of range is an error.
-    fn read(&self, partition: TopicPartition, offset: i64) -> Feed;
+    /// Reads until the feed is dropped. A position that is out of range or has been truncated away is an error.
+    fn read(&self, partition: TopicPartition, from: LogPosition) -> Feed;
 }
 
 /// An instance's membership of the group, as far as its client knows.
@@ -240,7 +251,12 @@ pub(crate) struct ProducerSpec {
     pub control: bool,
     /// The largest batch that all of the producer's topics accept.
     pub max_batch_bytes: Option<u64>,
+    /// The application's changelogs and repartition topics.
+    pub internal_topics: BTreeSet<String>,
 }
+
+/// For each partition, the position after the last tracked record that a producer has written there.
+pub(crate) type Ends = BTreeMap<TopicPartition, LogPosition>;
 
 #[async_trait]
 pub(crate) trait Member: Send + Sync {
@@ -262,9 +278,8 @@ pub(crate) trait Producer: Send {
     /// none is open. With `track`, the next `flush` reports the offset of the batch's last record.
     async fn send(&mut self, topic: Arc<str>, records: Batch<u32>, track: bool) -> Result<()>;
 
-    /// Waits until every record is acknowledged. Returns, for each partition, one past its last tracked
-    /// offset.
-    async fn flush(&mut self) -> Result<HashMap<TopicPartition, i64>>;
+    /// Waits until every record is acknowledged.
+    async fn flush(&mut self) -> Result<Ends>;
 
     /// Commits `offsets` and any open transaction. Call `flush` first. Fails if the instance's member id is
     /// no longer `member_id`. After an error, the commit may or may not have happened.
@@ -285,11 +300,21 @@ pub(crate) fn read_range(
     partition: &TopicPartition,
     offsets: Range<i64>,
 ) -> BoxStream<'static, Result<Fetched>> {
-    let feed = (!offsets.is_empty()).then(|| consumer.read(partition.clone(), offsets.start));
+    read_until(consumer, partition, offsets.start.into(), offsets.end)
+}
+
+/// As [`read_range`], from a position that may have a leader epoch.
+pub(crate) fn read_until(
+    consumer: &dyn Consumer,
+    partition: &TopicPartition,
+    from: LogPosition,
+    end: i64,
+) -> BoxStream<'static, Result<Fetched>> {
+    let feed = (from.offset < end).then(|| consumer.read(partition.clone(), from));
     Box::pin(stream::unfold(feed, move |feed| async move {
         let mut feed = feed?;
         let fetched = feed.next().await.unwrap_or_else(|| Err(thread_gone()));
-        let more = fetched.as_ref().is_ok_and(|fetched| fetched.next_offset < offsets.end);
+        let more = fetched.as_ref().is_ok_and(|fetched| fetched.next_offset < end);
         Some((fetched, more.then_some(feed)))
     }))
 }

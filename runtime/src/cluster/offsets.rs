@@ -25,7 +25,8 @@ pub(crate) fn encode(position: Position, memos: &Remembered) -> CommittedOffset 
             [&(name.len() as u32).to_be_bytes(), name.as_bytes(), &number.to_be_bytes()].concat(),
         );
     }
-    CommittedOffset { offset: position.offset, metadata: STANDARD.encode(bytes) }
+    let Position { offset, leader_epoch, .. } = position;
+    CommittedOffset { offset, leader_epoch, metadata: STANDARD.encode(bytes) }
 }
 
 /// The memos in an offset's metadata, up to the first one that is malformed.
@@ -52,6 +53,7 @@ pub(crate) fn decode(committed: &CommittedOffset) -> Position {
     };
     Position {
         offset: committed.offset,
+        leader_epoch: committed.leader_epoch,
         partition_time: time.filter(|&time| time >= 0).map(Timestamp::from_millis),
     }
 }
@@ -61,7 +63,8 @@ pub(crate) fn decode(committed: &CommittedOffset) -> Position {
 pub fn fuzz_offset_metadata(bytes: &[u8]) {
     for metadata in [STANDARD.encode(bytes), String::from_utf8_lossy(bytes).into_owned()] {
         let read = |committed: CommittedOffset| (decode(&committed), memos(&committed));
-        let (position, memos) = read(CommittedOffset { offset: 7, metadata });
+        let (position, memos) =
+            read(CommittedOffset { offset: 7, leader_epoch: Some(3), metadata });
         assert_eq!(read(encode(position, &memos)), (position, memos));
     }
 }
@@ -83,6 +86,7 @@ mod tests {
         for vector in vectors["offsetMetadata"].as_array().unwrap() {
             let committed = CommittedOffset {
                 offset: 7,
+                leader_epoch: None,
                 metadata: vector["metadata"].as_str().unwrap().into(),
             };
             let position = decode(&committed);

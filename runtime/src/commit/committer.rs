@@ -13,14 +13,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::{Batch, Error, TaskId, TopicPartition};
-use millbeck_processor::task::{CommitBatch, TopicOutput};
+use millbeck_processor::task::{CommitBatch, Position, Remembered, TopicOutput, as_many_as_fit};
 use millbeck_stores::Logged;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use crate::base::stop::{StopMode, stop_requested};
-use crate::cluster::{CommittedOffset, Producer, Result, offsets};
+use crate::cluster::{CommittedOffset, Ends, Producer, Result, offsets};
 use crate::config::Guarantee;
 use crate::group::{GroupContext, losses};
 use crate::observe::meters;
@@ -43,6 +43,8 @@ pub(crate) enum ToCommitter {
         task: TaskId,
         commands: mpsc::UnboundedSender<ToTask>,
         has_timed_readers: bool,
+        /// The positions that its stores have reached in their changelogs.
+        changelogs: Ends,
     },
     Output(TaskId, Vec<TopicOutput>),
     CommitWanted,
@@ -66,7 +68,7 @@ pub(crate) enum ToTask {
     EarlyBarrier,
     /// The sealed commit batch is committed. Holds the changelogs' new end offsets, or `None` if the task had
     /// nothing new and so was left out of the request to the broker.
-    Committed(Option<Arc<HashMap<TopicPartition, i64>>>),
+    Committed(Option<Arc<Ends>>),
 }
 
 /// Which tasks take part in a commit.
@@ -91,6 +93,9 @@ impl Scope {
     }
 }
 
+/// A task's position in each input, and its memos.
+type Progress = (Vec<(TopicPartition, Position)>, Remembered);
+
 /// The committer's channel to one task, and what it knows of that task.
 struct Link {
     commands: mpsc::UnboundedSender<ToTask>,
@@ -101,7 +106,9 @@ struct Link {
     /// Whether the task has given its last answer, and is to be removed after this commit.
     leaving: bool,
     /// The offsets last committed, and when.
-    committed: Option<(Vec<(TopicPartition, CommittedOffset)>, Instant)>,
+    committed: Option<(Progress, Instant)>,
+    /// Where the task's changelogs end.
+    changelogs: Ends,
 }
 
 struct SinkTopic {
@@ -252,7 +259,7 @@ impl Committer {
 
     async fn receive(&mut self, message: ToCommitter) -> Result<()> {
         let (task, output, sealed) = match message {
-            ToCommitter::Attach { task, commands, has_timed_readers } => {
+            ToCommitter::Attach { task, commands, has_timed_readers, changelogs } => {
                 let link = Link {
                     commands,
                     has_timed_readers,
@@ -260,6 +267,7 @@ impl Committer {
                     sealed: None,
                     leaving: false,
                     committed: None,
+                    changelogs,
                 };
                 self.links.insert(task, link);
                 return Ok(());
@@ -306,13 +314,10 @@ impl Committer {
     /// Commits the sealed commit batches. A task that contributes anything commits all its offsets, even
     /// unchanged ones, because the broker fences an evicted member by refusing its offsets.
     async fn commit(&mut self) -> Result<()> {
-        let (mut changelogs, mut offsets, mut contributors) = (Vec::new(), Vec::new(), Vec::new());
-        let mut tasks = Vec::new();
+        let (mut changelogs, mut tasks, mut contributors) = (Vec::new(), Vec::new(), Vec::new());
         for (&task, link) in &mut self.links {
             let Some(batch) = link.sealed.take() else { continue };
-            let positions = batch.positions.into_iter();
-            let own =
-                Vec::from_iter(positions.map(|(at, it)| (at, offsets::encode(it, &batch.memos))));
+            let own = (batch.positions, batch.memos);
             let unmoved =
                 |(last, at): &(_, Instant)| *last == own && at.elapsed() < RECOMMIT_INTERVAL;
             if !std::mem::take(&mut link.wrote) && link.committed.as_ref().is_some_and(unmoved) {
@@ -320,7 +325,6 @@ impl Committer {
                 continue;
             }
             changelogs.extend(batch.changelogs);
-            offsets.extend(own.iter().cloned());
             link.committed = Some((own, Instant::now()));
             tasks.push(task);
             contributors.push(link.commands.clone());
@@ -342,7 +346,7 @@ impl Committer {
         if !last.is_empty() {
             ends.extend(self.log(last).await?);
         }
-        let ends = Arc::new(ends);
+        let (offsets, ends) = (self.offsets_of(&tasks, &ends).await?, Arc::new(ends));
         let inputs = Vec::from_iter(offsets.iter().map(|(at, _)| at.clone()));
         self.producer.commit(offsets, &self.member_id).await?;
         let has_taken_input = losses::offsets::note_commit(&self.context, &inputs);
@@ -361,21 +365,42 @@ impl Committer {
         Ok(())
     }
 
+    /// The offsets that `tasks` commit. Their metadata also says where the tasks' changelogs end, of which `ends`
+    /// has the news.
+    async fn offsets_of(
+        &mut self,
+        tasks: &[TaskId],
+        ends: &Ends,
+    ) -> Result<Vec<(TopicPartition, CommittedOffset)>> {
+        let (app, mut offsets) = (&*self.context.app, Vec::new());
+        for task in tasks {
+            let Some(Link { committed: Some(((positions, memos), _)), changelogs, .. }) =
+                self.links.get_mut(task)
+            else {
+                continue;
+            };
+            losses::changelogs::advance(&*app.cluster, changelogs, ends).await?;
+            let of_changelogs = losses::changelogs::memos(&app.topics.borrow(), changelogs);
+            let memos = as_many_as_fit(memos.iter().cloned().chain(of_changelogs));
+            offsets.extend(
+                positions.iter().map(|(at, it)| (at.clone(), offsets::encode(*it, &memos))),
+            );
+        }
+        Ok(offsets)
+    }
+
     /// Sends changelog records, waits until all are acknowledged, and returns the changelogs' end
     /// offsets.
     ///
     /// At-least-once has no transaction, so the order of writes protects the data: output, then puts,
     /// then tombstones. Otherwise a crash could delete from a store a result that was never sent.
-    async fn log(
-        &mut self,
-        changelogs: Vec<(TopicPartition, Logged)>,
-    ) -> Result<HashMap<TopicPartition, i64>> {
+    async fn log(&mut self, changelogs: Vec<(TopicPartition, Logged)>) -> Result<Ends> {
         let (early, late): (Changelogs, Changelogs) = changelogs
             .into_iter()
             .map(|(at, Logged { early, late, .. })| ((at.clone(), early), (at, late)))
             .unzip();
         let in_order = self.context.app.config.guarantee == Guarantee::AtLeastOnce;
-        let mut ends = HashMap::new();
+        let mut ends = Ends::new();
         if in_order && !early.is_empty() {
             self.producer.flush().await?;
             // Nothing fences these writes, so an evicted instance must not make them.

@@ -1,6 +1,8 @@
 //! Divides `memory.budget.bytes` among an instance's buffers, in thirty-seconds. Each part is divided again
 //! among the tasks or partitions that use it.
 
+use crate::cluster::Purpose;
+
 /// An instance's memory budget, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct MemoryBudget(pub usize);
@@ -29,20 +31,29 @@ impl MemoryBudget {
         self.parts(3)
     }
 
-    /// Input records, from librdkafka's prefetch to the task that processes them.
-    pub fn input(self) -> usize {
+    /// Input records, from the socket to the task that processes them.
+    fn input(self) -> usize {
         self.parts(4)
     }
 
     /// Prefetched records of each of the two consumers that fill stores: the tasks' and the global stores'.
-    pub fn restore(self) -> usize {
+    fn restore(self) -> usize {
         self.parts(1)
     }
 
     /// Prefetched records of the control topic, through which instances coordinate. They are consumed as
     /// they arrive, so no part of the budget is reserved for them.
-    pub fn control(self) -> usize {
+    fn control(self) -> usize {
         self.parts(1)
+    }
+
+    /// The part of the consumer with this purpose.
+    pub fn consumer(self, purpose: Purpose) -> usize {
+        match purpose {
+            Purpose::Input { .. } => self.input(),
+            Purpose::Restore | Purpose::Global => self.restore(),
+            Purpose::Control => self.control(),
+        }
     }
 
     /// Output that tasks hold while the committer, which owns the producer, is busy.

@@ -14,11 +14,12 @@ use millbeck_core::{Error, ErrorKind, check_name};
 use millbeck_processor::task::{Partitioners, TaskSettings};
 use millbeck_processor::topology::OffsetReset;
 use millbeck_processor::{CallOutcome, ErrorPolicy, ProcessorCall, Wrapper};
+use millbeck_wire::Settings;
 
 use super::keys::{self, PREFIXES, RAW_PREFIX, Rule, TAG_PREFIX, TOPIC_PREFIX};
 use super::values::{INT, Mistakes, Properties};
 use super::{
-    Client, Config, Connector, Guarantee, MemoryBudget, Rules, classes, clients, file, sasl,
+    Client, Config, Connector, Guarantee, MemoryBudget, Rules, classes, clients, file, path, sasl,
 };
 use crate::base::environment::Real;
 use crate::observe::{RestoreListener, RestoreProgress, State, StateListener};
@@ -94,7 +95,8 @@ impl ConfigBuilder {
     }
 
     /// Passes a property straight to every librdkafka client, as `librdkafka.<key>` does. `build` refuses
-    /// the properties that Millbeck's guarantees rest on.
+    /// the properties that Millbeck's guarantees rest on. Records then go through librdkafka too, as with
+    /// `client.path=librdkafka`.
     pub fn librdkafka(self, key: &str, value: impl fmt::Display) -> Self {
         self.set(&format!("{RAW_PREFIX}{key}"), value)
     }
@@ -411,6 +413,13 @@ impl ConfigBuilder {
             delivery_timeout: read.millis(producer, "delivery.timeout.ms", 1000, 120_000),
             start_timeout: read.millis(all, "start.timeout.ms", 1, 15_000),
             close_timeout: read.millis(all, "close.timeout.ms", 1, 30_000),
+            client_path: path::choose(all, (&selected, &clients), read),
+            max_fetched_batch_bytes: read.size(
+                all,
+                "fetch.max.batch.bytes",
+                1 << 20..=INT,
+                Settings::MAX_BATCH_BYTES,
+            ),
             clients,
             connector: self.connector,
             nicer_by,

@@ -8,6 +8,7 @@ use super::keys::{self, PREFIXES, RAW_PREFIX, Rule};
 use super::sasl::{self, Bearer};
 use super::security;
 use super::values::{Mistakes, Properties};
+use crate::cluster::Purpose;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Client {
@@ -26,6 +27,16 @@ impl Client {
         Self::Producer,
         Self::Admin,
     ];
+
+    /// The client whose settings a consumer with this purpose has, and the end of its `client.id`.
+    pub fn of_consumer(purpose: Purpose) -> (Self, &'static str) {
+        match purpose {
+            Purpose::Input { .. } => (Self::MainConsumer, "input"),
+            Purpose::Restore => (Self::RestoreConsumer, "restore"),
+            Purpose::Global => (Self::GlobalConsumer, "global"),
+            Purpose::Control => (Self::RestoreConsumer, "control"),
+        }
+    }
 
     /// The settings that reach this client, without their prefixes.
     pub(super) fn select(self, all: &Properties) -> Properties {

@@ -6,7 +6,7 @@
 //! - `clients`, `security` and `sasl` translate Java's client settings to librdkafka's, and `tokens` shares
 //!   OAuth tokens among the clients.
 //! - `classes` translates the settings that name Java classes.
-//! - `budget` divides the memory budget.
+//! - `path` chooses the client for records, and `budget` divides the memory budget.
 
 mod budget;
 mod builder;
@@ -16,6 +16,7 @@ mod file;
 #[cfg(feature = "harness")]
 pub(crate) mod fuzz;
 mod keys;
+mod path;
 mod sasl;
 mod security;
 mod table;
@@ -36,8 +37,11 @@ use millbeck_processor::topology::OffsetReset;
 pub(crate) use self::budget::MemoryBudget;
 pub use self::builder::ConfigBuilder;
 pub(crate) use self::clients::Client;
+pub(crate) use self::path::ClientPath;
+pub(crate) use self::security::NO_CIPHER_BEFORE_1_3;
 pub(crate) use self::tokens::Tokens;
 use crate::base::environment::Environment;
+use crate::cluster::{Cluster, ProducerSpec, Purpose};
 use crate::observe::{RestoreListener, StateListener};
 
 /// The key that lists the topics whose lost records or offsets the application is to go on without.
@@ -45,7 +49,7 @@ pub(crate) const ACCEPTED_LOSSES: &str = "accept.loss.in";
 
 /// Makes connections to a cluster that stands in for Kafka.
 pub(crate) trait Connector: Send + Sync {
-    fn connect(&self, config: &Arc<Config>) -> Arc<dyn crate::cluster::Cluster>;
+    fn connect(&self, config: &Arc<Config>) -> Arc<dyn Cluster>;
 }
 
 /// The name of the topic through which the application's instances coordinate.
@@ -85,6 +89,9 @@ pub enum Guarantee {
 pub struct Config {
     pub(crate) task: TaskSettings,
     pub(crate) connector: Option<Arc<dyn Connector>>,
+    pub(crate) client_path: ClientPath,
+    /// The most bytes that a fetched record batch may have on the batch path, once it is decompressed.
+    pub(crate) max_fetched_batch_bytes: usize,
     pub(crate) environment: Arc<dyn Environment>,
     pub(crate) guarantee: Guarantee,
     pub(crate) read_committed: bool,
@@ -174,6 +181,20 @@ impl Config {
         self.client_properties(Client::Admin).get("bootstrap.servers").map_or("", String::as_str)
     }
 
+    /// Whether a consumer with this purpose skips aborted records.
+    pub(crate) fn reads_committed(&self, purpose: Purpose) -> bool {
+        self.read_committed || !matches!(purpose, Purpose::Input { .. })
+    }
+
+    /// How long a record's delivery may take. In a transaction, that is the transaction's timeout.
+    pub(crate) fn producer_timeout(&self, spec: &ProducerSpec) -> Duration {
+        if spec.transactional_id.is_some() {
+            self.transaction_timeout
+        } else {
+            self.delivery_timeout
+        }
+    }
+
     /// The bound on one request for metadata or offsets: `request.timeout.ms`, within `start.timeout.ms`.
     /// The caller decides whether to ask again.
     pub(crate) fn request_timeout(&self) -> Duration {
@@ -197,6 +218,7 @@ impl fmt::Debug for Config {
         f.debug_struct("Config")
             .field("task", &self.task)
             .field("bootstrap_servers", &self.bootstrap_servers())
+            .field("client_path", &self.client_path)
             .field("guarantee", &self.guarantee)
             .field("commit_interval", &self.commit_interval)
             .field("memory_budget", &self.budget.0)

@@ -15,7 +15,7 @@ const INLINE_PEM: [(&str, &str); 3] = [
 /// The cipher list that allows only TLS 1.3. librdkafka cannot set the least version of TLS (see
 /// `rd_kafka_ssl_ctx_init`), but it can choose the ciphers of 1.2. OpenSSL does not offer this cipher,
 /// which needs a pre-shared key, so only 1.3 is left.
-const NO_CIPHER_BEFORE_1_3: &str = "PSK-AES256-GCM-SHA384";
+pub(crate) const NO_CIPHER_BEFORE_1_3: &str = "PSK-AES256-GCM-SHA384";
 
 pub(super) fn translate(java: &Properties, native: &mut Properties) -> Result<()> {
     let mut set = |key: &str, value: &str| drop(native.insert(key.to_owned(), value.to_owned()));

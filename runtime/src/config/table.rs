@@ -27,7 +27,7 @@ pub(super) const KEYS: &[(Scope, Rule, &str)] = &[
          num.standby.replicas acceptable.recovery.lag max.warmup.replicas state.cleanup.delay.ms \
          application.server rack.aware.assignment.tags group.join.timeout.ms orphaned.topics unchecked.stores \
          accept.loss.in stream.time.idle.ms trust.future.timestamps errors.log.include.messages partitioners threads.nice \
-         errors.dead.letter.queue.topic.name default.timestamp.extractor deserialization.exception.handler \
+         client.path fetch.max.batch.bytes errors.dead.letter.queue.topic.name default.timestamp.extractor deserialization.exception.handler \
          default.deserialization.exception.handler processing.exception.handler \
          production.exception.handler default.production.exception.handler",
     ),

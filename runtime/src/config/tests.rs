@@ -367,3 +367,29 @@ fn requests_for_metadata_take_the_request_timeout_within_the_starts() {
         [5, 15, 30]
     );
 }
+
+#[test]
+fn what_only_librdkafka_can_honour_selects_its_path() {
+    let path = |lines: &str| with(lines).map(|config| config.client_path);
+    let because = |setting: &str| Ok(super::ClientPath::Librdkafka { because: setting.into() });
+    let plain =
+        "security.protocol=SASL_SSL\nsasl.mechanism=PLAIN\nsasl.username=a\nsasl.password=b";
+    for usual in ["", "client.path=batch", "client.dns.lookup=use_all_dns_ips", plain] {
+        assert_eq!(path(usual), Ok(super::ClientPath::Batch), "{usual}");
+    }
+    let canonical = "client.dns.lookup=resolve_canonical_bootstrap_servers_only";
+    assert_eq!(path("client.path=librdkafka"), because("client.path"));
+    assert_eq!(
+        path("producer.librdkafka.batch.num.messages=5"),
+        because("librdkafka.batch.num.messages")
+    );
+    assert_eq!(path(canonical), because(canonical));
+    if cfg!(feature = "kerberos") {
+        assert_eq!(path("security.protocol=SASL_SSL"), because("sasl.mechanism=GSSAPI"));
+    }
+    let refusal = path("client.path=batch\nlibrdkafka.socket.keepalive.enable=true").unwrap_err();
+    assert!(
+        refusal.contains("only librdkafka can honour librdkafka.socket.keepalive.enable"),
+        "{refusal}"
+    );
+}

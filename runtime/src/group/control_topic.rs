@@ -138,7 +138,7 @@ impl ControlTopic {
         let consumer = app.cluster.consumer(Purpose::Control, 1).await?;
         let mut topic = Self {
             app: app.clone(),
-            feed: consumer.read(control.clone(), start),
+            feed: consumer.read(control.clone(), start.into()),
             producer: member.producer(ProducerSpec { control: true, ..Default::default() }).await?,
             control,
             topic_id,

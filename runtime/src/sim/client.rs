@@ -1,20 +1,16 @@
-//! The `Cluster` of a simulated instance. It passes requests to the in-memory cluster over a [`Link`],
-//! which delays and loses them at random. The `Simulated` types wrap that cluster's clients with the same
-//! faults.
+//! The `Cluster` of a simulated instance. Records and offsets take the batch path. The other requests go to the
+//! in-memory cluster over a [`Link`], which delays and loses them at random.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures::{StreamExt, stream};
-use millbeck_core::{Batch, TopicPartition};
-use millbeck_processor::task::Fetched;
-use tokio::time::sleep;
+use millbeck_core::{LogPosition, TopicPartition};
 
 use super::member::SimulatedMember;
-use super::network::{Link, unanswered};
-use super::world::TICK;
+use super::network::Link;
+use crate::clients::batch;
 use crate::clients::memory::Connection;
 use crate::cluster::{
     Cluster, CommittedOffset, Consumer, Feed, Group, Member, Purpose, Result, TopicConfig,
@@ -26,6 +22,7 @@ use crate::config::Config;
 pub(super) struct Client {
     pub link: Arc<Link>,
     pub broker: Connection,
+    pub batches: Arc<batch::Connection>,
     pub config: Arc<Config>,
 }
 
@@ -65,31 +62,42 @@ impl Cluster for Client {
         self.ask(|it| async move { it.delete_records(before).await }).await
     }
 
+    async fn partition_counts(&self, topics: Vec<String>) -> Result<BTreeMap<String, u32>> {
+        self.batches.partition_counts(topics).await
+    }
+
     async fn extent(&self, partition: &TopicPartition) -> Result<Range<i64>> {
-        let partition = partition.clone();
-        self.ask(|it| async move { it.extent(&partition).await }).await
+        self.batches.extent(partition).await
+    }
+
+    async fn truncation(
+        &self,
+        partition: &TopicPartition,
+        position: LogPosition,
+    ) -> Result<Option<i64>> {
+        self.batches.truncation(partition, position).await
     }
 
     async fn ends(&self, partitions: Vec<TopicPartition>) -> Result<Vec<i64>> {
-        self.ask(|it| async move { it.ends(partitions).await }).await
+        self.batches.ends(partitions).await
     }
 
     async fn stable_ends(&self, partitions: Vec<TopicPartition>) -> Result<Vec<i64>> {
-        self.ask(|it| async move { it.stable_ends(partitions).await }).await
+        self.batches.stable_ends(partitions).await
     }
 
     async fn committed_so_far(
         &self,
         partitions: Vec<TopicPartition>,
     ) -> Result<Vec<Option<CommittedOffset>>> {
-        self.ask(|it| async move { it.committed_so_far(partitions).await }).await
+        self.batches.committed_so_far(partitions).await
     }
 
     async fn committed(
         &self,
         partitions: Vec<TopicPartition>,
     ) -> Result<Vec<Option<CommittedOffset>>> {
-        self.ask(|it| async move { it.committed(partitions).await }).await
+        self.batches.committed(partitions).await
     }
 
     async fn offsets_of(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>> {
@@ -109,7 +117,7 @@ impl Cluster for Client {
     }
 
     async fn consumer(&self, purpose: Purpose, partitions: usize) -> Result<Arc<dyn Consumer>> {
-        let consumer = self.broker.consumer(purpose, partitions).await?;
+        let consumer = self.batches.consumer(purpose, partitions).await?;
         Ok(Arc::new(SimulatedConsumer { link: self.link.clone(), purpose, consumer }))
     }
 
@@ -125,50 +133,11 @@ struct SimulatedConsumer {
 }
 
 impl Consumer for SimulatedConsumer {
-    fn read(&self, partition: TopicPartition, offset: i64) -> Feed {
+    fn read(&self, partition: TopicPartition, from: LogPosition) -> Feed {
         if matches!(self.purpose, Purpose::Input { .. }) {
             // The simulation checks that only a process that has read an input commits offsets for it.
             self.link.world.note_reader(self.link.process, &partition);
         }
-        let (link, splitter) = (self.link.clone(), self.link.clone());
-        let pieces = self.consumer.read(partition, offset).flat_map(move |fetched| {
-            let most = 1 + splitter.world.roll(0..50) as usize;
-            stream::iter(match fetched {
-                Ok(fetched) => split(fetched, most).into_iter().map(Ok).collect(),
-                Err(error) => vec![Err(error)],
-            })
-        });
-        let deliver = move |pieces: Option<Feed>| {
-            let link = link.clone();
-            async move {
-                let mut pieces = pieces?;
-                let piece = pieces.next().await?;
-                sleep(link.delay()).await;
-                // A real client retries a lost fetch by itself, so a loss is usually only a delay.
-                while link.loses() {
-                    if link.world.chance(0.02) {
-                        return Some((Err(unanswered()), None));
-                    }
-                    sleep(10 * TICK).await;
-                }
-                Some((piece, Some(pieces)))
-            }
-        };
-        stream::unfold(Some(pieces.boxed()), deliver).boxed()
+        self.consumer.read(partition, from)
     }
-}
-
-/// Splits a fetch into pieces of at most `most` records, so that a fault can stop a restore or a task
-/// partway through it.
-fn split(whole: Fetched, most: usize) -> Vec<Fetched> {
-    let (mut pieces, mut records) = (Vec::new(), Batch::default());
-    for (record, &offset) in whole.records.iter() {
-        if records.len() == most {
-            let records = std::mem::take(&mut records);
-            pieces.push(Fetched { records, next_offset: offset, caught_up: false });
-        }
-        records.push(record, offset);
-    }
-    pieces.push(Fetched { records, ..whole });
-    pieces
 }

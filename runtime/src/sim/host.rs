@@ -10,6 +10,7 @@ use millbeck_core::Timestamp;
 use millbeck_stores::Access;
 use uuid::Uuid;
 
+use super::broker::SimulatedHost;
 use super::client::Client;
 use super::lock;
 use super::network::Link;
@@ -17,6 +18,7 @@ use super::world::START;
 use crate::base::blocking::Blocking;
 use crate::base::disk::Disk;
 use crate::base::environment::{Environment, OpenFiles};
+use crate::clients::batch;
 use crate::clients::memory::Connection;
 use crate::cluster::{Cluster, Result};
 use crate::config::Config;
@@ -103,6 +105,9 @@ impl Environment for Host {
 impl crate::config::Connector for Host {
     fn connect(&self, config: &Arc<Config>) -> Arc<dyn Cluster> {
         let broker = Connection::new(&self.link.world.cluster, config);
-        Arc::new(Client { link: self.link.clone(), broker, config: config.clone() })
+        let host: Arc<dyn millbeck_wire::Host> = Arc::new(SimulatedHost(self.link.clone()));
+        let new_host = Arc::new(move |_: &Config, _, _| Ok(host.clone()));
+        let batches = Arc::new(batch::Connection::new(config, Arc::new(broker.clone()), new_host));
+        Arc::new(Client { link: self.link.clone(), broker, batches, config: config.clone() })
     }
 }

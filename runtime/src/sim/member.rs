@@ -10,9 +10,6 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::client::Client;
-use super::network::unanswered;
-use super::producer::SimulatedProducer;
-use crate::clients::memory::MemoryProducer;
 use crate::cluster::{Cluster, Member, MembershipState, Producer, ProducerSpec, Result};
 
 /// The group coordinator's record of one member.
@@ -91,15 +88,7 @@ impl Member for SimulatedMember {
     }
 
     async fn producer(&self, spec: ProducerSpec) -> Result<Box<dyn Producer>> {
-        let (session, broker) = (self.session.clone(), self.client.broker.clone());
-        let transactional = spec.transactional_id.is_some();
-        let initialize = async move {
-            let (member, _) = session.lock().await.member.clone().ok_or_else(unanswered)?;
-            Ok(MemoryProducer::new(broker, member.membership_state(), spec))
-        };
-        let link = self.client.link.clone();
-        let producer = link.request(initialize).await?;
-        Ok(Box::new(SimulatedProducer::new(link, producer, transactional)))
+        self.client.batches.producers(self.membership_state()).create(spec).await
     }
 
     async fn leave(&self, for_good: bool) {

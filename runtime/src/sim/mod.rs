@@ -4,13 +4,16 @@
 //! a paused clock, and one thread runs each of them for a [`TICK`] in turn. A process that gets no tick is
 //! frozen, and one that is dropped has crashed. Every delay, every loss and tokio's own random choices come
 //! from the seed.
+//!
+//! Records and offsets take the real batch path, to the simulated brokers in `broker`. The group and administration,
+//! which are librdkafka's in a real instance, go through `client` and `member`.
 
+mod broker;
 mod client;
 mod host;
 mod member;
 mod network;
 mod process;
-mod producer;
 mod world;
 
 pub use millbeck_core::TopicPartition;

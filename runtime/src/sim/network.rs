@@ -13,7 +13,7 @@ use super::lock;
 use super::world::Shared;
 use crate::cluster::Result;
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How unreliable a process's network is.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,7 +33,7 @@ pub(super) struct Link {
     pub crashed: AtomicBool,
 }
 
-pub(super) fn unanswered() -> Error {
+fn unanswered() -> Error {
     Error::new(ErrorKind::Unavailable, "a simulated request got no answer")
 }
 
@@ -46,17 +46,18 @@ impl Link {
         self.world.chance(lock(&self.weather).loss)
     }
 
+    /// Now and then, a delay after which a request's sender has given up on it.
+    pub fn lateness(&self) -> Option<Duration> {
+        let is_late = self.world.chance(lock(&self.weather).late);
+        is_late.then(|| REQUEST_TIMEOUT + self.world.up_to(3 * REQUEST_TIMEOUT))
+    }
+
     /// Runs `work` on the cluster's runtime. After an error, `work` may have run, or may still run later.
     pub async fn request<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let late = self.world.chance(lock(&self.weather).late);
-        let out = if late {
-            REQUEST_TIMEOUT + self.world.up_to(3 * REQUEST_TIMEOUT)
-        } else {
-            self.delay()
-        };
+        let out = self.lateness().unwrap_or_else(|| self.delay());
         let (arrives, returns, back) = (!self.loses(), !self.loses(), self.delay());
         let (reply, answer) = oneshot::channel();
         self.world.broker.spawn(async move {

@@ -14,9 +14,10 @@ use millbeck_stores::{
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
+use super::broker::BOOTSTRAP_SERVERS;
 use super::host::{DiskFault, Host};
 use super::lock;
-use super::network::{Link, Weather};
+use super::network::{Link, REQUEST_TIMEOUT, Weather};
 use super::world::{Shared, TICK, World, paused_runtime, run_for_a_tick};
 use crate::app::drain::drain;
 use crate::base::blocking::crashed;
@@ -40,6 +41,10 @@ impl Process {
         let (process, (weather, crashed)) = (world.shared.roll(0..u64::MAX), Default::default());
         let host =
             Arc::new(Host::new(Link { world: world.shared.clone(), process, weather, crashed }));
+        let config = config
+            .bootstrap_servers(BOOTSTRAP_SERVERS)
+            .set("request.timeout.ms", 2 * REQUEST_TIMEOUT.as_millis());
+        let config = config.set("socket.connection.setup.timeout.ms", REQUEST_TIMEOUT.as_millis());
         let mut config = config.connector(host.clone()).build()?;
         config.environment = host.clone();
         let (runtime, handle) = (paused_runtime(process)?, Arc::<OnceLock<Handle>>::default());

@@ -11,6 +11,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tokio::runtime::{Builder, Handle, Runtime};
 
+use super::broker::Brokers;
 use super::lock;
 use crate::MemoryCluster;
 
@@ -20,6 +21,8 @@ pub const TICK: Duration = Duration::from_millis(10);
 /// The wall clock at the start of every simulation.
 pub const START: Timestamp = Timestamp::from_millis(1_700_000_000_000);
 
+const ELECTIONS_A_SECOND: f64 = 2.0;
+
 /// A simulated cluster.
 pub struct World {
     pub(super) shared: Arc<Shared>,
@@ -28,6 +31,7 @@ pub struct World {
 
 pub(super) struct Shared {
     pub cluster: MemoryCluster,
+    pub brokers: Mutex<Brokers>,
     /// The cluster's runtime. Requests run on it, and so outlive their senders.
     pub broker: Handle,
     pub elapsed: Mutex<Duration>,
@@ -58,10 +62,12 @@ impl World {
     pub fn new(seed: u64) -> std::io::Result<Self> {
         let runtime = paused_runtime(seed)?;
         let (elapsed, readers, furthest, violations) = Default::default();
+        let mut dice = SmallRng::seed_from_u64(!seed);
         let shared = Shared {
+            brokers: Mutex::new(Brokers::new(&mut dice)),
             cluster: MemoryCluster::with_id(seed),
             broker: runtime.handle().clone(),
-            dice: Mutex::new(SmallRng::seed_from_u64(!seed)),
+            dice: Mutex::new(dice),
             elapsed,
             readers,
             furthest,
@@ -78,6 +84,9 @@ impl World {
     /// Moves the clock on, and lets the cluster work.
     pub fn tick(&mut self) {
         *lock(&self.shared.elapsed) += TICK;
+        if self.shared.chance(ELECTIONS_A_SECOND * TICK.as_secs_f64()) {
+            Brokers::hold_election(&self.shared);
+        }
         run_for_a_tick(&self.runtime);
     }
 

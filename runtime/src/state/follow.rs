@@ -12,8 +12,8 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use futures::future::OptionFuture;
 use futures::stream::{self, Stream};
-use millbeck_core::{Error, TaskId};
-use millbeck_processor::task::{Fetched, TimeStatus};
+use millbeck_core::{Error, Fetched, TaskId};
+use millbeck_processor::task::TimeStatus;
 use millbeck_stores::Now;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
@@ -115,7 +115,7 @@ impl<'a> Follower<'a> {
             for Cursor { log, position, caught_up, .. } in cursors {
                 current = current
                     && *caught_up
-                    && self.context.app.cluster.extent(log).await?.end == *position;
+                    && self.context.app.cluster.extent(log).await?.end == position.offset;
             }
             stores.with(self.context, |state| {
                 state.stores[cursors[0].store].advance_mark(0, None, current.then_some(now));
@@ -153,5 +153,5 @@ fn once_committed(
             Ok::<_, Error>(Some((chunk, (feed, end, known, held))))
         }
     };
-    stream::try_unfold((feed, cursor.position, 0, None), next)
+    stream::try_unfold((feed, cursor.position.offset, 0, None), next)
 }

@@ -7,7 +7,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use millbeck_core::{Error, ErrorKind, TopicPartition};
+use millbeck_core::{Error, ErrorKind, LogPosition, TopicPartition};
 use millbeck_stores::TaskState;
 
 use crate::clients::retry::Restarts;
@@ -53,16 +53,20 @@ pub(crate) async fn tails(context: &StateContext) -> Result<Vec<(usize, Tail)>> 
 /// count.
 pub(crate) fn lag_behind(context: &StateContext, tails: &[(usize, Tail)]) -> u64 {
     let lack = |(store, tail): &(usize, Tail)| {
-        tail.lag(position(context, *store, &tail.partition).unwrap_or(0))
+        tail.lag(position(context, *store, &tail.partition).unwrap_or_default().offset)
     };
     tails.iter().map(lack).sum()
 }
 
-/// A store's next offset in one partition. `None` if the store is not loaded, or the partition is new to
+/// A store's position in one partition. `None` if the store is not loaded, or the partition is new to
 /// it.
-fn position(context: &StateContext, store: usize, partition: &TopicPartition) -> Option<i64> {
+fn position(
+    context: &StateContext,
+    store: usize,
+    partition: &TopicPartition,
+) -> Option<LogPosition> {
     let globals = context.globals.read();
-    globals.stores.get(store)?.mark()?.positions.get(partition.partition as usize).copied()
+    globals.stores.get(store)?.mark()?.position(partition.partition as usize)
 }
 
 impl Globals {
@@ -158,11 +162,16 @@ impl Globals {
     }
 }
 
-/// The offset from which to follow a partition. A new partition is added to the store's mark. An offset
-/// out of range is an error: tasks are already reading the store, so it is too late to rebuild it.
-async fn resume(context: &StateContext, store: usize, partition: &TopicPartition) -> Result<i64> {
+/// The position from which to follow a partition. A new partition is added to the store's mark. A position
+/// that the log has lost is an error: tasks are already reading the store, so it is too late to rebuild it.
+async fn resume(
+    context: &StateContext,
+    store: usize,
+    partition: &TopicPartition,
+) -> Result<LogPosition> {
     let position = position(context, store, partition);
-    let extent = context.app.cluster.extent_reaching(partition, position.unwrap_or(0)).await?;
+    let extent =
+        context.app.cluster.extent_reaching(partition, position.unwrap_or_default().offset).await?;
     let Some(position) = position else {
         let store = &mut context.globals.write().stores[store];
         if let Some(mut mark) = store.mark().cloned() {
@@ -170,11 +179,15 @@ async fn resume(context: &StateContext, store: usize, partition: &TopicPartition
             mark.partitions += 1;
             store.set_mark(mark);
         }
-        return Ok(extent.start);
+        return Ok(extent.start.into());
     };
-    if (extent.start..=extent.end).contains(&position) {
+    let is_in_range = (extent.start..=extent.end).contains(&position.offset);
+    if is_in_range && context.app.cluster.truncation(partition, position).await?.is_none() {
         return Ok(position);
     }
     let error = Error::new(ErrorKind::Topic, "a global store's next record is gone from its topic");
-    Err(error.on_partition(partition).at_offset(position).advise("Restart, to rebuild the store"))
+    Err(error
+        .on_partition(partition)
+        .at_offset(position.offset)
+        .advise("Restart, to rebuild the store"))
 }

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use futures::stream::{BoxStream, SelectAll};
 use futures::{Stream, StreamExt, TryStreamExt};
-use millbeck_core::{TaskId, TopicPartition};
+use millbeck_core::{Fetched, LogPosition, TaskId, TopicPartition};
 use millbeck_processor::store::{Backing, StorePlan};
-use millbeck_processor::task::Fetched;
 use millbeck_stores::{ByteStore, TaskState};
 use tokio::time::sleep;
 
@@ -48,13 +47,13 @@ pub(crate) struct Cursor {
     pub place: usize,
     pub log: TopicPartition,
     /// The next offset to apply.
-    pub position: i64,
+    pub position: LogPosition,
     /// Whether the last chunk reached the end of the partition.
     pub caught_up: bool,
 }
 
 impl Cursor {
-    pub fn new(store: usize, place: usize, log: TopicPartition, position: i64) -> Self {
+    pub fn new(store: usize, place: usize, log: TopicPartition, position: LogPosition) -> Self {
         Self { store, place, log, position, caught_up: false }
     }
 }
@@ -144,7 +143,7 @@ async fn rejected(
     cursor: &Cursor,
     chunk: &Chunk,
 ) -> Result<Vec<i64>> {
-    let (records, offsets) = (&chunk.batch.records, cursor.position..chunk.end);
+    let (records, offsets) = (&chunk.batch.records, cursor.position.offset..chunk.end);
     let (policy, mut rejected) = (&context.app.config.task.error_policy, Vec::new());
     for index in 0..if plan.followed_topic().is_some() { records.len() } else { 0 } {
         let mut waited = Duration::ZERO;
@@ -176,15 +175,15 @@ fn write(
     chunk: &Chunk,
     rejected: &[i64],
 ) -> Result<u64> {
-    let (offsets, mut records) = (cursor.position..chunk.end.max(cursor.position), 0);
+    let (offsets, mut records) = (cursor.position.offset..chunk.end.max(cursor.position.offset), 0);
     let is_wanted =
         |offset: &i64| offsets.contains(offset) && rejected.binary_search(offset).is_err();
     for (record, &offset) in chunk.batch.records.iter().filter(|(_, offset)| is_wanted(offset)) {
         store.restore(record).map_err(|error| error.on_partition(&cursor.log).at_offset(offset))?;
         records += 1;
     }
-    store.advance_mark(cursor.place, Some(offsets.end), None);
-    cursor.position = offsets.end;
+    cursor.position = LogPosition { offset: offsets.end, leader_epoch: chunk.batch.leader_epoch };
+    store.advance_mark(cursor.place, Some(cursor.position), None);
     cursor.caught_up = chunk.batch.caught_up && chunk.end == chunk.batch.next_offset;
     Ok(records)
 }

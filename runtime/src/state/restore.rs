@@ -7,11 +7,11 @@
 //! first offset to its high watermark.
 
 use futures::TryStreamExt;
-use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
+use millbeck_core::{Error, ErrorKind, LogPosition, TaskId, Timestamp, TopicPartition};
 use millbeck_stores::{ByteStore, Log, Mark, TaskState};
 use tokio::time::timeout;
 
-use crate::cluster::{Consumer, Result, read_range};
+use crate::cluster::{Consumer, Result, read_until};
 use crate::state::checkpoint::Checkpoints;
 use crate::state::progress::Reporter;
 use crate::state::replay::{Chunk, Cursor, Replay, STALL_TIMEOUT, Stores};
@@ -67,15 +67,16 @@ impl Restore<'_> {
         Ok(())
     }
 
-    /// Sets a store's mark for `tails`, and returns the offset to restore from in each. The store is
+    /// Sets a store's mark for `tails`, and returns the position to restore from in each. The store is
     /// emptied first if its data cannot be brought up to date from them.
-    pub async fn fit(&mut self, index: usize, tails: &[Tail]) -> Result<Vec<i64>> {
+    pub async fn fit(&mut self, index: usize, tails: &[Tail]) -> Result<Vec<LogPosition>> {
         let Some(Tail { partition: TopicPartition { topic, .. }, .. }) = tails.first() else {
             return Ok(Vec::new());
         };
         let partitions = self.spread().unwrap_or(tails.len() as u32);
-        let (store, now) = (&self.state.stores[index], self.context.app.now());
         let log_id = self.topics.log_id(topic);
+        let is_truncated = self.is_truncated(index, log_id, tails).await?;
+        let (store, now) = (&self.state.stores[index], self.context.app.now());
         // A store that is restored from its input has no changelog whose partition count would reveal
         // that the input has grown, so check the count in its mark.
         let fed = store
@@ -86,7 +87,9 @@ impl Restore<'_> {
                 "Its keys have moved. Write the topic's rows again, and delete the state directory",
             ));
         }
-        let unfit = unfit(store, log_id, tails, now - self.topics.tombstone_retention(topic));
+        let unfit = unfit(store, log_id, tails, now - self.topics.tombstone_retention(topic))
+            .or(is_truncated
+                .then_some("that topic has been cut short, and has lost records that it holds"));
         if let Some(reason) = unfit {
             let name = &store.spec().name;
             tracing::warn!("rebuilding the store {name:?} from {topic:?}: {reason}");
@@ -96,9 +99,9 @@ impl Restore<'_> {
         // An emptied store is current as of now: if a value that is in the log now is deleted later, the
         // tombstone stays for a whole `delete.retention.ms`.
         let (layout, as_of) = (store.spec().layout.to_string(), now.as_millis());
-        let mut mark = Mark { layout, log_id, partitions, positions: Vec::new(), as_of };
+        let mut mark = Mark { layout, log_id, partitions, as_of, ..Mark::default() };
         match store.mark().filter(|_| unfit.is_none()) {
-            Some(kept) => (mark.positions, mark.as_of) = (kept.positions.clone(), kept.as_of),
+            Some(kept) => mark = Mark { layout: mark.layout, log_id, partitions, ..kept.clone() },
             None => {
                 self.checkpoints.finish(self.state).await?;
                 self.state.stores[index].wipe();
@@ -106,9 +109,22 @@ impl Restore<'_> {
         }
         mark.positions
             .extend(tails.iter().skip(mark.positions.len()).map(|tail| tail.extent.start));
-        let starts = mark.positions.clone();
+        let starts = (0..).map_while(|place| mark.position(place)).collect();
         self.state.stores[index].set_mark(mark);
         Ok(starts)
+    }
+
+    /// Whether a partition of the log has lost records that the store has applied.
+    async fn is_truncated(&mut self, index: usize, log_id: u128, tails: &[Tail]) -> Result<bool> {
+        let mark = self.state.stores[index].mark().filter(|mark| mark.log_id == log_id).cloned();
+        for (place, tail) in tails.iter().enumerate() {
+            if let Some(position) = mark.as_ref().and_then(|mark| mark.position(place))
+                && self.context.app.cluster.truncation(&tail.partition, position).await?.is_some()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The number of tasks over which the keys of this task's stores are spread. `None` for global
@@ -136,16 +152,16 @@ impl Restore<'_> {
         store: usize,
         consumer: &dyn Consumer,
         tails: &[Tail],
-        starts: Vec<i64>,
+        starts: Vec<LogPosition>,
     ) -> Result<()> {
         let mut replay = Replay::new(self.context, self.task);
         for (place, (tail, position)) in tails.iter().zip(starts).enumerate() {
             let (log, end) = (tail.partition.clone(), tail.end());
-            let batches = read_range(consumer, &log, position..end);
+            let batches = read_until(consumer, &log, position, end);
             let chunks = batches.map_ok(move |batch| Chunk::new(batch.into(), end));
             replay.add(Cursor::new(store, place, log, position), chunks);
         }
-        let lag = |cursor: &Cursor| tails[cursor.place].lag(cursor.position);
+        let lag = |cursor: &Cursor| tails[cursor.place].lag(cursor.position.offset);
         let total_lag = |replay: &Replay<'_>| replay.cursors().iter().map(lag).sum::<u64>();
         let name = &self.state.stores[store].spec().name;
         let mut reporter = Reporter::begin(self.context, name, self.task, total_lag(&replay));
@@ -156,7 +172,9 @@ impl Restore<'_> {
                 Ok(chunk) => chunk?,
                 // Other restores have advanced, so this one is only waiting for its turn to fetch.
                 Err(_) if restored() != restored_before => continue,
-                Err(_) => return Err(stalled(&tails[behind], replay.cursors()[behind].position)),
+                Err(_) => {
+                    return Err(stalled(&tails[behind], replay.cursors()[behind].position.offset));
+                }
             };
             let records = replay.apply(chunk, &mut Stores::Owned(self.state)).await?;
             self.context.app.counters.update(|stats| stats.restored += records);

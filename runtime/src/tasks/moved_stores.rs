@@ -20,6 +20,7 @@ use millbeck_processor::task::Remembered;
 use tokio::sync::OnceCell;
 
 use crate::cluster::{CommittedOffset, Result, offsets};
+use crate::group::losses::changelogs::END_MEMO;
 use crate::group::losses::topics::{ID_MEMO, id_memo};
 use crate::topics::{AppContext, Topics};
 
@@ -28,7 +29,7 @@ const CARRIED: &str = "~>";
 /// The prefix of the memo that counts a store's moves. The hash of its changelog's name follows.
 const MOVES: &str = "~m";
 /// The prefixes of the memos that are about a task's inputs and outputs, rather than its operators.
-const OF_THE_TASK: [&str; 6] = ["millbeck.", "~w", "~h", "~n", "~u", CARRIED];
+const OF_THE_TASK: [&str; 7] = ["millbeck.", "~w", "~h", "~n", "~u", END_MEMO, CARRIED];
 
 type Memo = (Arc<str>, i64);
 

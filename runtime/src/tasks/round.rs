@@ -77,7 +77,15 @@ impl Round {
             cluster.confirm_member(&term.member_id).await?;
             let transactional_id = term.transactional_id.clone();
             let max_batch_bytes = topics.max_batch_bytes(&context.app.topology);
-            let spec = ProducerSpec { transactional_id, tracks, control: false, max_batch_bytes };
+            let internal_topics =
+                topics.plan.internal.iter().map(|it| it.spec.name.clone()).collect();
+            let spec = ProducerSpec {
+                transactional_id,
+                tracks,
+                control: false,
+                max_batch_bytes,
+                internal_topics,
+            };
             // Initializing the producer settles the previous round's transaction. That must happen before
             // any task fetches its committed offsets.
             let producer = member.producer(spec).await?;

@@ -16,8 +16,8 @@ use millbeck_processor::topology::OffsetReset;
 use millbeck_stores::{Log, Mark, TaskState};
 
 use crate::cluster::{Cluster, CommittedOffset, Consumer, Result, offsets};
-use crate::group::GroupContext;
 use crate::group::losses::offsets::Unplaced;
+use crate::group::{GroupContext, losses};
 use crate::state::restore::Restore;
 use crate::state::store_time;
 use crate::state::tail::Tail;
@@ -104,10 +104,17 @@ impl Takeover<'_> {
         let mut starts = self.find_starts(&committed).await?;
         store_time::bound(&context.app, topics, self.task, &committed, self.restore.state);
         let held = self.held_since(&starts);
+        let own = Vec::from_iter(starts.iter().flat_map(|start| start.memos.clone()));
         for index in 0..self.restore.state.stores.len() {
             match self.restore.state.stores[index].spec().log.clone() {
                 Log::Changelog(changelog) => {
-                    let tail = Tail::whole(context, changelog).await?;
+                    let extent = losses::changelogs::checked_extent(
+                        (&context.app, topics),
+                        &changelog,
+                        &own,
+                    )
+                    .await?;
+                    let tail = Tail { partition: changelog, extent, limit: i64::MAX };
                     let tail = self.restore.confirm(index, 0, tail).await?;
                     self.restore.store(index, self.changelogs, &[tail]).await?;
                 }
@@ -125,7 +132,6 @@ impl Takeover<'_> {
         }
         // Again, because only now do the stores have the rows up to their committed times.
         store_time::bound(&context.app, topics, self.task, &committed, self.restore.state);
-        let own = Vec::from_iter(starts.iter().flat_map(|start| start.memos.clone()));
         if let Some(first) = starts.first_mut() {
             let moved =
                 self.moved_stores.memos_for((&context.app, topics), self.task, &own).await?;
@@ -142,23 +148,26 @@ impl Takeover<'_> {
         let AppContext { cluster, config, topology, .. } = &*self.group.app;
         let mut starts = Vec::new();
         for ((topic, partition), committed) in topics.plan.inputs_of(self.task).zip(committed) {
-            let reached = committed.as_ref().map_or(0, |it| it.offset);
-            let extent = cluster.extent_reaching(&partition, reached).await?;
             let memos = committed.as_ref().map(offsets::memos).unwrap_or_default();
             let committed = committed.as_ref().map(offsets::decode);
             let mut position = committed.unwrap_or_default();
+            let truncation = cluster.truncation(&partition, position.in_log()).await?;
+            let extent =
+                cluster.extent_reaching(&partition, truncation.unwrap_or(position.offset)).await?;
             let in_range = |offset: &i64| (extent.start..=extent.end).contains(offset);
-            if committed.is_some() && in_range(&position.offset) {
+            if committed.is_some() && truncation.is_none() && in_range(&position.offset) {
                 self.latest.remove(&partition);
             } else if let Some(offset) = self.latest.get(&partition).copied().filter(in_range) {
-                position.offset = offset;
+                (position.offset, position.leader_epoch) = (offset, None);
             } else {
                 let sources = &topology.sub_topologies()[self.task.sub_topology as usize].sources;
                 // The user's offset reset policy does not apply to repartition topics.
                 let policy = sources[topic.source].offset_reset.or(config.offset_reset);
                 let policy = policy.filter(|_| !topic.repartition);
                 let committed = committed.map(|it| it.offset);
-                let unplaced = Unplaced { partition: &partition, extent, committed, policy };
+                let unplaced =
+                    Unplaced { partition: &partition, extent, committed, truncation, policy };
+                position.leader_epoch = None;
                 position.offset = match unplaced.start(self.group, topics) {
                     Ok(offset) => offset,
                     Err(loss) => {
@@ -251,7 +260,7 @@ impl Takeover<'_> {
             );
         }
         let (partitions, as_of) = (self.restore.spread().unwrap_or(0), held.since);
-        let mark = Mark { layout, log_id, partitions, positions: Vec::new(), as_of };
+        let mark = Mark { layout, log_id, partitions, as_of, ..Mark::default() };
         let store = &mut self.restore.state.stores[index];
         store.set_mark(mark);
         if store.has_time_ahead() {

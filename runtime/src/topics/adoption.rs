@@ -275,7 +275,7 @@ pub(crate) async fn has_unread(
         let at = TopicPartition::new(topic, partition);
         let extent = cluster.extent(&at).await?;
         let from = offsets.get(&at).copied().unwrap_or(0).max(extent.start);
-        let mut feed = (from < extent.end).then(|| consumer.read(at.clone(), from));
+        let mut feed = (from < extent.end).then(|| consumer.read(at.clone(), from.into()));
         while let Some(batches) = &mut feed {
             let fetched =
                 timeout(config.request_timeout(), batches.next()).await.map_err(|_| {

@@ -151,13 +151,12 @@ impl ByteStore {
         logged
     }
 
-    /// Adds the store's configured headers, and protects a timestamp of 0 from librdkafka.
+    /// Adds the store's configured headers.
     #[inline]
     fn finish(&self, record: &mut RawRecord<'_>) {
         for (name, value) in self.spec.log_headers.iter().filter(|_| record.value.is_some()) {
             record.headers.push(name, value.unwrap_or_default());
         }
-        record.escape_timestamp(true);
     }
 
     /// Applies a committed record of the store's log. The open commit batch must be empty.

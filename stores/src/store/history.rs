@@ -48,10 +48,8 @@ impl ByteStore {
         let (layout, timestamp) = (self.spec.layout, self.progress.time.max(Timestamp::EPOCH));
         let mut push = |number, value: Option<&[u8]>| {
             let key = copy_key(number);
-            let mut record =
-                RawRecord { key: Some(&key), value, timestamp, ..RawRecord::default() };
-            record.escape_timestamp(false);
-            records.push(record, ());
+            records
+                .push(RawRecord { key: Some(&key), value, timestamp, ..RawRecord::default() }, ());
         };
         let before = self.progress.next_copy;
         for (local_key, stored) in self.sealed.layer.iter() {

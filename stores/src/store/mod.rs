@@ -33,7 +33,7 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use millbeck_core::{Batch, Error, Timestamp};
+use millbeck_core::{Batch, Error, LogPosition, Timestamp};
 
 pub use self::changelog::Logged;
 pub use self::expiry::TimeBounds;
@@ -383,10 +383,19 @@ impl ByteStore {
     }
 
     /// Sets the mark's position at index `place` among its partitions, and its `as_of` time, each if given.
-    pub fn advance_mark(&mut self, place: usize, position: Option<i64>, as_of: Option<Timestamp>) {
+    pub fn advance_mark(
+        &mut self,
+        place: usize,
+        position: Option<LogPosition>,
+        as_of: Option<Timestamp>,
+    ) {
         let Some(mark) = &mut self.mark else { return };
         if let Some((old, new)) = mark.positions.get_mut(place).zip(position) {
-            *old = new;
+            *old = new.offset;
+            match new.leader_epoch {
+                Some(epoch) => mark.leader_epochs.insert(place, epoch),
+                None => mark.leader_epochs.remove(&place),
+            };
         }
         mark.as_of = as_of.map_or(mark.as_of, Timestamp::as_millis);
         self.note_log_end();

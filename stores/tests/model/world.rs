@@ -218,7 +218,13 @@ impl World {
 
     fn mark(&mut self) {
         let (layout, positions) = (self.spec.layout.to_string(), vec![self.changelog.len() as i64]);
-        self.store().set_mark(Mark { layout, log_id: 1, partitions: 1, positions, as_of: 0 });
+        self.store().set_mark(Mark {
+            layout,
+            log_id: 1,
+            partitions: 1,
+            positions,
+            ..Mark::default()
+        });
         self.store().advance_mark(0, None, None);
     }
 

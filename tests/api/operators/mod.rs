@@ -36,7 +36,7 @@ fn built(wire: impl FnOnce(&StreamsBuilder)) -> Topology {
 }
 
 fn driver(wire: impl FnOnce(&StreamsBuilder)) -> TestDriver {
-    TestDriver::builder(&built(wire)).keep_timestamp_zero().build().unwrap()
+    TestDriver::builder(&built(wire)).build().unwrap()
 }
 
 fn seeds(count: u64) -> impl Iterator<Item = (u64, StdRng)> {

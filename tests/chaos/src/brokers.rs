@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::{NODES, signal};
 
-const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts");
+pub const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts");
 
 /// Each broker has a port for each of these.
 #[derive(Clone, Copy)]

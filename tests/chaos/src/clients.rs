@@ -37,6 +37,7 @@ impl ProducerContext for Failures {
 
 pub struct Clients {
     config: ClientConfig,
+    codec: String,
 }
 
 fn partitions(topic: &str) -> Result<TopicPartitionList> {
@@ -60,12 +61,12 @@ fn wait(what: &str, mut is_ready: impl FnMut() -> bool) -> Result<()> {
 }
 
 impl Clients {
-    pub fn new(brokers: &Brokers) -> Self {
+    pub fn new(brokers: &Brokers, codec: &str) -> Self {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", brokers.addresses(Port::Direct));
         config.set("reconnect.backoff.max.ms", "500").set("group.id", "bank");
         config.set("enable.auto.commit", "false");
-        Self { config }
+        Self { config, codec: codec.into() }
     }
 
     /// A new one each time: one that has been through a failover can go on asking the wrong broker.
@@ -105,7 +106,7 @@ impl Clients {
         let mut config = self.config.clone();
         config.set("enable.idempotence", "true").set("message.timeout.ms", "0");
         config.set("partitioner", "murmur2").set("linger.ms", "50");
-        config.set("delivery.report.only.error", "true");
+        config.set("delivery.report.only.error", "true").set("compression.type", &self.codec);
         let producer: BaseProducer<Failures> = config.create_with_context(Failures::default())?;
         for (key, value, time) in entries {
             let (mut record, since) =

@@ -35,11 +35,18 @@ impl Instances {
             "{GRACE_SECONDS} bootstrap.servers={} processing.guarantee={guarantee} commit.interval.ms=200 \
              session.timeout.ms=4000 transaction.timeout.ms=6000 delivery.timeout.ms=6000 \
              num.standby.replicas={} checkpoint.interval.ms=3000 memory.budget.bytes=67108864 \
-             repartition.purge.interval.ms=10000 state.cleanup.delay.ms=60000",
+             repartition.purge.interval.ms=10000 state.cleanup.delay.ms=60000 compression.type={} client.path={}",
             brokers.addresses(Port::Proxy),
             options.seed % 2,
+            options.compression,
+            options.client_path,
         );
-        let arguments = arguments.split(' ').map(String::from).collect();
+        let mut arguments = Vec::from_iter(arguments.split(' ').map(String::from));
+        if options.tls {
+            let trusted =
+                format!("ssl.truststore.location={}", directory.join("cert.pem").display());
+            arguments.extend(["security.protocol=SSL".into(), trusted]);
+        }
         let (processes, held, excused) = Default::default();
         let (directory, logs) = (directory.into(), logs.into());
         Self { arguments, directory, logs, processes, held, excused, unexpected: 0 }

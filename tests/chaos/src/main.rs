@@ -51,6 +51,15 @@ struct Options {
     /// End no instance, and check that memory, threads, descriptors and disk level off
     #[arg(long)]
     soak: bool,
+    /// Have the instances speak TLS, which ends at the proxy
+    #[arg(long)]
+    tls: bool,
+    /// The codec of the input, and of all that the instances write
+    #[arg(long, default_value = "none", value_parser = ["none", "gzip", "snappy", "lz4", "zstd"])]
+    compression: String,
+    /// The instances' client for records
+    #[arg(long, default_value = "batch", value_parser = ["batch", "librdkafka"])]
+    client_path: String,
 }
 
 fn signal(name: &str, process: u32) -> Result<()> {
@@ -62,6 +71,8 @@ fn signal(name: &str, process: u32) -> Result<()> {
 fn main() -> Result<ExitCode> {
     let (options, directory) = (Options::parse(), tempfile::TempDir::with_prefix("chaos-")?);
     termination::listen()?;
+    // Otherwise OpenSSL would free its state at exit, under clients that are still closing.
+    openssl::init();
     let logs = directory.path().join("logs");
     std::fs::create_dir(&logs)?;
     let outcome = run(&options, directory.path(), &logs);
@@ -76,7 +87,8 @@ fn main() -> Result<ExitCode> {
 /// Tells whether all was well.
 fn run(options: &Options, directory: &Path, logs: &Path) -> Result<bool> {
     let mut brokers = Brokers::start(directory, logs)?;
-    let (proxy, clients) = (Proxy::start(&brokers)?, Clients::new(&brokers));
+    let proxy = Proxy::start(&brokers, options.tls.then_some(directory))?;
+    let clients = Clients::new(&brokers, &options.compression);
     let ledger = Ledger {
         seed: options.seed,
         accounts: (options.rate * 2).min(10_000),

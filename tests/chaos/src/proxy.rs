@@ -1,15 +1,20 @@
 //! Every connection from an instance to a broker, to be cut or held up.
 
 use std::io;
+use std::path::Path;
+use std::pin::Pin;
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use openssl::ssl::{Ssl, SslAcceptor, SslFiletype, SslMethod};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
+use tokio_openssl::SslStream;
 
 use crate::NODES;
-use crate::brokers::{Brokers, Port};
+use crate::brokers::{Brokers, Port, SCRIPTS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
@@ -33,17 +38,25 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn start(brokers: &Brokers) -> Result<Self> {
+    /// With a `tls_directory`, the proxy makes a certificate there, and speaks TLS to the instances.
+    pub fn start(brokers: &Brokers, tls_directory: Option<&Path>) -> Result<Self> {
+        let tls = tls_directory.map(acceptor).transpose()?;
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_io().build()?;
         let rules = watch::Sender::new(Vec::new());
         for broker in 0..NODES {
             let listener =
                 runtime.block_on(TcpListener::bind(brokers.address(broker, Port::Proxy)))?;
             let (target, rules) = (brokers.address(broker, Port::BehindProxy), rules.subscribe());
+            let tls = tls.clone();
             runtime.spawn(async move {
                 loop {
                     let Ok((client, _)) = listener.accept().await else { continue };
-                    tokio::spawn(relay(client, broker, target.clone(), rules.clone()));
+                    tokio::spawn(accept(
+                        client,
+                        tls.clone(),
+                        (broker, target.clone()),
+                        rules.clone(),
+                    ));
                 }
             });
         }
@@ -86,10 +99,31 @@ impl Connection {
     }
 }
 
+fn acceptor(directory: &Path) -> Result<SslAcceptor> {
+    let made = Command::new(format!("{SCRIPTS}/kafka/certificate")).arg(directory).status()?;
+    ensure!(made.success(), "cannot make a certificate");
+    let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls())?;
+    acceptor.set_private_key_file(directory.join("key.pem"), SslFiletype::PEM)?;
+    acceptor.set_certificate_chain_file(directory.join("cert.pem"))?;
+    Ok(acceptor.build())
+}
+
+async fn accept(
+    client: TcpStream,
+    tls: Option<SslAcceptor>,
+    broker: (usize, String),
+    rules: watch::Receiver<Vec<Rule>>,
+) -> Result<()> {
+    client.set_nodelay(true)?;
+    let Some(tls) = tls else { return Ok(relay(client, broker, rules).await?) };
+    let mut client = SslStream::new(Ssl::new(tls.context())?, client)?;
+    Pin::new(&mut client).accept().await?;
+    Ok(relay(client, broker, rules).await?)
+}
+
 async fn relay(
-    mut client: TcpStream,
-    broker: usize,
-    target: String,
+    mut client: impl AsyncRead + AsyncWrite + Unpin,
+    (broker, target): (usize, String),
     rules: watch::Receiver<Vec<Rule>>,
 ) -> io::Result<()> {
     // A request has 14 bytes and then its client's id, which starts with the instance's number.
@@ -97,8 +131,9 @@ async fn relay(
     client.read_exact(&mut head).await?;
     let mut connection = Connection { instance: head[14].wrapping_sub(b'0').into(), broker, rules };
     let mut server = TcpStream::connect(target).await?;
-    [&client, &server].into_iter().try_for_each(|stream| stream.set_nodelay(true))?;
-    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    server.set_nodelay(true)?;
+    let ((from_client, to_client), (from_server, to_server)) =
+        (tokio::io::split(client), server.split());
     let requests =
         connection.clone().pump(Effect::HoldRequests, (&head[..]).chain(from_client), to_server);
     let replies = connection.clone().pump(Effect::HoldReplies, from_server, to_client);

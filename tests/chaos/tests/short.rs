@@ -5,7 +5,7 @@ use std::process::Command;
 #[test]
 #[ignore = "needs Kafka"]
 fn nothing_is_lost_doubled_or_wrong() {
-    let arguments = "--seed 1 --seconds 20 --rate 200 --gap 2".split(' ');
+    let arguments = "--seed 1 --seconds 20 --rate 200 --gap 2 --tls --compression lz4".split(' ');
     let output = Command::new(env!("CARGO_BIN_EXE_chaos")).args(arguments).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{}{report}", String::from_utf8_lossy(&output.stderr));

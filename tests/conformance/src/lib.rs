@@ -52,7 +52,7 @@ pub fn replay(case: &Case, settings: Settings) -> Result<Outcome> {
         true => plan::build_with(Default::default(), case, "", settings.optimization)?,
         false => build(case, "", settings.optimization)?,
     };
-    let driver = TestDriver::builder(&topology).record_cache(settings.cache).keep_timestamp_zero();
+    let driver = TestDriver::builder(&topology).record_cache(settings.cache);
     let mut driver =
         if settings.commit_every > 1 { driver.manual_commits() } else { driver }.build()?;
     let mut outputs = BTreeMap::<String, Vec<Output>>::new();

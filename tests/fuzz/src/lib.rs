@@ -13,7 +13,9 @@ use millbeck_stores::{
 pub type Target = fn(&[u8]);
 
 /// By the names of their folders in `seeds`.
-pub const TARGETS: [(&str, Target); 5] = [
+pub const TARGETS: [(&str, Target); 7] = [
+    ("batches", millbeck_wire::fuzz::batches),
+    ("responses", millbeck_wire::fuzz::responses),
     ("formats", formats),
     ("offsets", sim::fuzz_offset_metadata),
     ("control", sim::fuzz_control_records),

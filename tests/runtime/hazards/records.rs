@@ -44,8 +44,9 @@ async fn time_0_stays_in_the_first_window_through_a_repartition_and_a_restore(mu
         finish(application).await;
         bed.lose_state();
     }
-    // The key ends in the window's start. A sink writes the time 0 as 1.
-    let results = [1_i64, 2].map(|count| raw("k0\0\0\0\0\0\0\0\0", count.to_be_bytes(), 1));
+    // The key ends in the window's start. librdkafka cannot write the time 0, and writes 1.
+    let time = i64::from(matches!(bed.cluster, Cluster::Kafka(_)) && client_path() == "librdkafka");
+    let results = [1_i64, 2].map(|count| raw("k0\0\0\0\0\0\0\0\0", count.to_be_bytes(), time));
     assert_eq!(bed.records(&output).await, results);
 }
 

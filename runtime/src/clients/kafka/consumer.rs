@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, select};
 use futures::StreamExt;
-use millbeck_core::TopicPartition;
+use millbeck_core::{LogPosition, TopicPartition};
 use millbeck_native::Queue;
 use rdkafka::consumer::Consumer as _;
 use rdkafka::{ClientConfig, Offset};
@@ -75,7 +75,7 @@ impl Fetcher {
 }
 
 impl Consumer for Fetcher {
-    fn read(&self, partition: TopicPartition, offset: i64) -> Feed {
+    fn read(&self, partition: TopicPartition, LogPosition { offset, .. }: LogPosition) -> Feed {
         let (mailbox, reader) = mailbox(offset, self.wake.clone());
         // If the thread is gone, the feed just ends.
         let _ = self.assignments.send(Assignment { partition, offset, mailbox });

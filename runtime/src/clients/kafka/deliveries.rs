@@ -5,7 +5,6 @@
 //! (see `rd_kafka_toppar_producer_serve`). Millbeck therefore sets a linger so long that no record is
 //! overdue, and sends records with short flushes ("pulses").
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -19,8 +18,9 @@ use rdkafka::{ClientConfig, ClientContext, Message};
 
 use super::context::KafkaContext;
 use super::errors::from_kafka;
+use super::unanswered::Unanswered;
 use crate::base::blocking::spawn_thread;
-use crate::cluster::{Result, is_transient};
+use crate::cluster::{Ends, Result, is_transient};
 
 /// The delivery opaque that marks a record whose offset should be reported.
 pub(super) const TRACKED: usize = 1;
@@ -44,8 +44,12 @@ pub(super) fn polled_producer(
     linger: Duration,
 ) -> Result<Polled> {
     let (wake, woken) = crossbeam_channel::bounded(1);
-    let producer =
-        settings.create_with_context(Deliveries { context, outcome: Mutex::default(), wake });
+    let producer = settings.create_with_context(Deliveries {
+        context,
+        outcome: Mutex::default(),
+        unanswered: Unanswered::default(),
+        wake,
+    });
     let producer: Polled =
         Arc::new(producer.map_err(|error| from_kafka("create a producer", &error))?);
     let polled = producer.clone();
@@ -82,15 +86,15 @@ pub(super) fn first_pulse(producer: &Polled) -> bool {
 
 /// The producer's context, which receives every delivery report on the polling thread.
 pub(super) struct Deliveries {
-    context: KafkaContext,
+    pub context: KafkaContext,
     outcome: Mutex<Outcome>,
+    pub unanswered: Unanswered,
     wake: Sender<()>,
 }
 
 #[derive(Default)]
 pub(super) struct Outcome {
-    /// For each partition, one past the offset of the last tracked record that was delivered.
-    pub ends: HashMap<TopicPartition, i64>,
+    pub ends: Ends,
     pub failure: Option<Error>,
 }
 
@@ -107,6 +111,7 @@ impl Deliveries {
 
 impl ClientContext for Deliveries {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.unanswered.note_log_line(facility, message);
         self.context.log(level, facility, message);
     }
 
@@ -126,7 +131,7 @@ impl ProducerContext for Deliveries {
             // A retry that the broker finds to be a duplicate has no offset. Keeping the older position is
             // safe.
             Ok(message) if opaque == TRACKED && message.offset() >= 0 => {
-                self.outcome().ends.insert(place(message), message.offset() + 1);
+                self.outcome().ends.insert(place(message), (message.offset() + 1).into());
             }
             Ok(_) => {}
             Err((error, message)) => {

@@ -3,10 +3,16 @@
 use millbeck_core::{Error, ErrorKind};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
+use crate::cluster::is_transient;
+
+pub(in crate::clients) const CHECK_THE_BROKERS: &str =
+    "If this lasts, check the brokers, bootstrap.servers and the security settings";
+pub(in crate::clients) const MEND_THE_BATCH: &str = "The batch there is damaged or in an unknown format: repair it, or move the group's offset past it";
+
 /// The error for a librdkafka code, worded as "cannot {doing}". The kinds `Fenced` and `Unavailable` are
 /// transient (see `cluster::is_transient`), so work is retried from the last commit. A code that is not
 /// listed here gives `Unavailable`.
-pub(super) fn from_code(doing: &str, code: Code, detail: &str) -> Error {
+pub(in crate::clients) fn from_code(doing: &str, code: Code, detail: &str) -> Error {
     let (kind, advice) = match code {
         Code::TopicAuthorizationFailed
         | Code::GroupAuthorizationFailed
@@ -58,10 +64,9 @@ pub(super) fn from_code(doing: &str, code: Code, detail: &str) -> Error {
             "Keep the timestamps that processors set within the topic's message.timestamp.after.max.ms \
              and message.timestamp.before.max.ms, or raise those",
         ),
-        Code::BadMessage | Code::BadCompression | Code::NotImplemented => (
-            ErrorKind::Topic,
-            "The batch there is damaged or in an unknown format: repair it, or move the group's offset past it",
-        ),
+        Code::BadMessage | Code::BadCompression | Code::NotImplemented => {
+            (ErrorKind::Topic, MEND_THE_BATCH)
+        }
         Code::UnknownMemberId
         | Code::IllegalGeneration
         | Code::AssignmentLost
@@ -70,13 +75,18 @@ pub(super) fn from_code(doing: &str, code: Code, detail: &str) -> Error {
             ErrorKind::Fenced,
             "If this repeats, raise session.timeout.ms or transaction.timeout.ms",
         ),
-        _ => (
-            ErrorKind::Unavailable,
-            "If this lasts, check the brokers, bootstrap.servers and the security settings",
-        ),
+        _ => (ErrorKind::Unavailable, CHECK_THE_BROKERS),
     };
     let cause = if detail.is_empty() { code.to_string() } else { format!("{code}: {detail}") };
     Error::new(kind, format!("cannot {doing}")).caused_by(anyhow::Error::msg(cause)).advise(advice)
+}
+
+/// Adds the usual causes to a failure to fetch the committed offsets.
+pub(in crate::clients) fn of_committed(error: Error) -> Error {
+    if !is_transient(&error) {
+        return error;
+    }
+    error.advise("Their coordinator is down, or a stopped instance's transaction holds them until its transaction.timeout.ms")
 }
 
 pub(super) fn from_kafka(doing: &str, error: &KafkaError) -> Error {
@@ -99,7 +109,7 @@ pub(super) fn from_kafka(doing: &str, error: &KafkaError) -> Error {
 
 #[test]
 fn what_another_try_cannot_mend_is_fatal_and_a_failover_is_not() {
-    let passes = |code| crate::cluster::is_transient(&from_code("commit", code, ""));
+    let passes = |code| is_transient(&from_code("commit", code, ""));
     let refusals = [
         Code::InvalidGroupId,
         Code::GroupMaxSizeReached,

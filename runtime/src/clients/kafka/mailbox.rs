@@ -12,8 +12,7 @@ use std::task::{Context, Poll, Waker};
 
 use crossbeam_channel::Sender;
 use futures::Stream;
-use millbeck_core::Error;
-use millbeck_processor::task::Fetched;
+use millbeck_core::{Error, Fetched};
 
 use super::fetch_scheduler::Held;
 use crate::cluster::Result;

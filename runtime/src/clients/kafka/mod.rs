@@ -5,7 +5,7 @@
 //! - Consuming: `consumer` is the fetch thread, which copies each `partition_queue` into a `mailbox`.
 //!   `shares` and `fetch_scheduler` keep it within its memory allowance.
 //! - Producing: `producer` sends and commits, `deliveries` handles delivery reports, and `unsent` estimates
-//!   the queue's size.
+//!   the queue's size. `unanswered` notices a commit that librdkafka has sent twice.
 //! - The group: `member`.
 //! - For every client: `settings`, `context`, `errors`, `login` and `bootstrap`.
 
@@ -14,7 +14,7 @@ mod bootstrap;
 mod consumer;
 mod context;
 mod deliveries;
-mod errors;
+pub(super) mod errors;
 mod fetch_scheduler;
 mod login;
 mod mailbox;
@@ -25,6 +25,7 @@ mod producer;
 mod request_client;
 mod settings;
 mod shares;
+mod unanswered;
 mod unsent;
 
 use std::collections::BTreeMap;
@@ -45,14 +46,14 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{ClientConfig, Offset};
 
 use self::context::KafkaContext;
-use self::errors::{from_code, from_kafka};
+use self::errors::{from_code, from_kafka, of_committed};
 use self::positions::{committed, ends, extent, list_offset, partition_list};
 use self::request_client::RequestClient;
 use self::shares::Shares;
 use crate::base::blocking::Blocking;
 use crate::cluster::{
     Cluster, CommittedOffset, Consumer, Group, Member, Purpose, Result, TopicConfig, TopicInfo,
-    TopicSpec, is_transient,
+    TopicSpec,
 };
 use crate::config::Config;
 
@@ -305,14 +306,7 @@ impl Cluster for Connection {
         partitions: Vec<TopicPartition>,
     ) -> Result<Vec<Option<CommittedOffset>>> {
         let timeout = self.config.request_timeout();
-        let failed = |error: KafkaError| {
-            match from_kafka("fetch the committed offsets", &error) {
-            error if is_transient(&error) => error.advise(
-                "Their coordinator is down, or a stopped instance's transaction holds them until its transaction.timeout.ms",
-            ),
-            error => error,
-        }
-        };
+        let failed = |error| of_committed(from_kafka("fetch the committed offsets", &error));
         self.offsets
             .ask(move |client| committed(client, &partitions, timeout).map_err(failed))
             .await

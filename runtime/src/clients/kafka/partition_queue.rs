@@ -6,9 +6,10 @@
 
 use std::time::Duration;
 
-use millbeck_core::{Batch, Error, ErrorKind, Headers, RawRecord, Timestamp, TopicPartition};
+use millbeck_core::{
+    Batch, Error, ErrorKind, Fetched, Headers, RawRecord, Timestamp, TopicPartition,
+};
 use millbeck_native::{Message, Queue};
-use millbeck_processor::task::Fetched;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::context::KafkaContext;
@@ -144,7 +145,7 @@ fn copy(
             break;
         }
     }
-    Ok(Fetched { records, next_offset: *next_offset, caught_up })
+    Ok(Fetched { records, next_offset: *next_offset, leader_epoch: None, caught_up })
 }
 
 #[inline]

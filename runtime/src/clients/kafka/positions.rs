@@ -97,6 +97,10 @@ pub(super) fn committed(
         // rdkafka panics on metadata that is not UTF-8 (see `TopicPartitionListElem::metadata`). Millbeck
         // never writes that, so treat it as empty.
         let metadata = millbeck_core::catch_panic(|| Ok(entry.metadata().to_owned()));
-        Ok(Some(CommittedOffset { offset, metadata: metadata.unwrap_or_default() }))
+        Ok(Some(CommittedOffset {
+            offset,
+            leader_epoch: None,
+            metadata: metadata.unwrap_or_default(),
+        }))
     })
 }

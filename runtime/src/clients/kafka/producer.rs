@@ -4,13 +4,13 @@
 //! current. This fences an instance that the group has evicted. A *pulse* is a short flush, which sends the
 //! lingering records (see `deliveries`).
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use millbeck_core::{Batch, Error, Headers, RawRecord, TopicPartition};
+use millbeck_core::{Batch, Error, ErrorKind, Headers, RawRecord, TopicPartition};
 use millbeck_native::{GroupMetadata, TopicHandle};
 use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
@@ -26,7 +26,7 @@ use super::unsent::{QUEUED_OVERHEAD, Unsent};
 use super::{KafkaConsumer, settings, watchdog};
 use crate::base::blocking::Blocking;
 use crate::base::pace::give_way;
-use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, evicted};
+use crate::cluster::{CommittedOffset, Ends, Producer, ProducerSpec, Result, evicted};
 use crate::config::{Config, control_topic_of};
 
 const DELIVERY_PAUSE: Duration = Duration::from_millis(3);
@@ -36,6 +36,8 @@ const REBALANCE_PAUSE: Duration = Duration::from_millis(50);
 /// How long librdkafka waits to retry if it looks for the transaction coordinator before it has a connection
 /// (see `rd_kafka_txn_coord_query`).
 const COORDINATOR_RETRY: Duration = Duration::from_millis(500);
+/// For how long to wait for the log lines of a commit that has succeeded.
+const LOG_PATIENCE: Duration = Duration::from_secs(2);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The blocking half of `KafkaProducer`, which lives on the producer's thread.
@@ -48,6 +50,9 @@ struct Sender {
     abandoned: Arc<AtomicBool>,
     allowance: Option<usize>,
     unsent: Unsent,
+    internal_topics: BTreeSet<String>,
+    /// How many requests of the commits so far have been answered (see `unanswered`).
+    answered: u64,
 }
 
 impl Sender {
@@ -120,7 +125,9 @@ impl Sender {
         self.begin()?;
         self.make_room(records)?;
         let handle = TopicHandle::new(self.producer.client(), topic);
-        for (index, (record, &partition)) in records.iter().enumerate() {
+        let is_internal = self.internal_topics.contains(topic);
+        for (index, (mut record, &partition)) in records.iter().enumerate() {
+            record.escape_timestamp(is_internal);
             let RawRecord { key, value, timestamp, headers } = record;
             let tracked = track && index + 1 == records.len();
             // The fast path takes most records. rdkafka's `send` takes the rest, and reports any error.
@@ -156,7 +163,7 @@ impl Sender {
         Ok(())
     }
 
-    fn flush(&self) -> Result<HashMap<TopicPartition, i64>> {
+    fn flush(&self) -> Result<Ends> {
         let since = Instant::now();
         self.producer.context().wake();
         let mut delivered = first_pulse(&self.producer);
@@ -210,7 +217,25 @@ impl Sender {
             .commit_transaction(self.timeout)
             .map_err(|error| self.explain(DOING, &error))?;
         self.in_transaction = false;
-        Ok(())
+        self.check_all_answered()
+    }
+
+    /// After a commit, fails unless each of its requests has been answered. One that has not may still arrive.
+    fn check_all_answered(&mut self) -> Result<()> {
+        let (since, deliveries) = (Instant::now(), self.producer.context());
+        while since.elapsed() < LOG_PATIENCE {
+            self.producer.poll(Duration::ZERO);
+            if deliveries.context.take_has_logged() {
+                continue;
+            }
+            // The polling thread may be about to count a line.
+            match deliveries.unanswered.all_answered().filter(|&count| count >= self.answered + 2) {
+                Some(count) => return Ok(self.answered = count),
+                None => std::thread::sleep(DELIVERY_PAUSE),
+            }
+        }
+        let message = "a commit took a second try, and its first may still reach the broker";
+        Err(Error::new(ErrorKind::Unavailable, message).advise("A new producer will shut that out"))
     }
 
     fn abort(&mut self) {
@@ -263,7 +288,7 @@ impl KafkaProducer {
     ) -> Result<Self> {
         let settings = settings::producer(config, &spec);
         let transactional = spec.transactional_id.is_some();
-        let timeout = settings::producer_timeout(config, &spec);
+        let timeout = config.producer_timeout(&spec);
         let abandoned = Arc::<AtomicBool>::default();
         let (flag, linger) = (abandoned.clone(), config.linger);
         let context = KafkaContext::new(config, &settings);
@@ -282,6 +307,8 @@ impl KafkaProducer {
                 abandoned: flag,
                 allowance,
                 unsent: Unsent::default(),
+                internal_topics: spec.internal_topics,
+                answered: 0,
             };
             if transactional {
                 sender.connect(&control);
@@ -301,7 +328,7 @@ impl Producer for KafkaProducer {
         self.sender.call(move |sender| sender.send(&topic, &records, track)).await
     }
 
-    async fn flush(&mut self) -> Result<HashMap<TopicPartition, i64>> {
+    async fn flush(&mut self) -> Result<Ends> {
         self.sender.call(|sender| sender.flush()).await
     }
 

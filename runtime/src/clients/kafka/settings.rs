@@ -1,12 +1,12 @@
 //! Builds each client's librdkafka properties in three layers: Millbeck's defaults, then the user's
 //! settings, then the fixed ones that correctness depends on.
 
-use std::time::Duration;
-
 use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
 
 use super::deliveries::SHORTEST_OWN_LINGER;
 use super::shares::{LEAST_FETCH, Shares};
+use super::unanswered::DEBUG_CONTEXT;
 use super::unsent::QUEUED_OVERHEAD;
 use crate::cluster::{ProducerSpec, Purpose};
 use crate::config::{Client, Config};
@@ -147,12 +147,8 @@ pub(super) fn consumer(config: &Config, purpose: Purpose, shares: Shares) -> Cli
         ("fetch.error.backoff.ms", "100"),
         ("check.crcs", "true"),
     ];
-    let (client, role, committed_only) = match purpose {
-        Purpose::Input { .. } => (Client::MainConsumer, "input", config.read_committed),
-        Purpose::Restore => (Client::RestoreConsumer, "restore", true),
-        Purpose::Global => (Client::GlobalConsumer, "global", true),
-        Purpose::Control => (Client::RestoreConsumer, "control", true),
-    };
+    let ((client, role), committed_only) =
+        (Client::of_consumer(purpose), config.reads_committed(purpose));
     let fixed = [
         ("isolation.level", if committed_only { "read_committed" } else { "read_uncommitted" }),
         ("auto.offset.reset", "error"),
@@ -171,17 +167,8 @@ pub(super) fn producer_allowance(config: &Config) -> Option<usize> {
     (!own).then(|| config.budget.producer())
 }
 
-/// How long a record's delivery may take. In a transaction, that is the transaction's timeout.
-pub(super) fn producer_timeout(config: &Config, spec: &ProducerSpec) -> Duration {
-    if spec.transactional_id.is_some() {
-        config.transaction_timeout
-    } else {
-        config.delivery_timeout
-    }
-}
-
 pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
-    let timeout = producer_timeout(config, spec);
+    let timeout = config.producer_timeout(spec);
     let linger = if config.linger < SHORTEST_OWN_LINGER { config.linger } else { timeout / 2 };
     let linger = linger.as_millis().min(900_000).to_string();
     let mut defaults = vec![
@@ -231,6 +218,9 @@ pub(super) fn producer(config: &Config, spec: &ProducerSpec) -> ClientConfig {
     if let Some(id) = &spec.transactional_id {
         cap(&mut settings, "socket.timeout.ms", longest_request);
         settings.set("transactional.id", id).set("transaction.timeout.ms", &timeout);
+        let debug = settings.get("debug").into_iter().chain([DEBUG_CONTEXT]);
+        let debug = Vec::from_iter(debug).join(",");
+        settings.set("debug", debug).set_log_level(RDKafkaLogLevel::Debug);
     }
     settings
 }

@@ -22,11 +22,7 @@ pub(super) struct Shares {
 
 impl Shares {
     pub fn new(config: &Config, purpose: Purpose, partitions: usize) -> Self {
-        let allowance = match purpose {
-            Purpose::Input { .. } => config.budget.input(),
-            Purpose::Restore | Purpose::Global => config.budget.restore(),
-            Purpose::Control => config.budget.control(),
-        };
+        let allowance = config.budget.consumer(purpose);
         let borrows = purpose == Purpose::Input { abreast: false };
         Self { allowance, share: allowance / partitions.max(FETCHES_IN_RESPONSE), borrows }
     }

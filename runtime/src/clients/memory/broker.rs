@@ -9,23 +9,23 @@ use super::Fault;
 use super::log::Log;
 use crate::cluster::{CommittedOffset, MembershipState, Result, TopicConfig, TopicSpec};
 
-pub(super) struct StoredTopic {
+pub(crate) struct StoredTopic {
     pub id: u128,
     pub config: TopicConfig,
     pub logs: Vec<Log>,
 }
 
-pub(super) struct StoredMember {
+pub(crate) struct StoredMember {
     pub instance_id: Option<String>,
     pub membership_state: watch::Sender<MembershipState>,
 }
 
 #[derive(Default)]
-pub(super) struct StoredGroup {
+pub(crate) struct StoredGroup {
     /// The members, in the order in which they joined. The first is the leader.
     pub members: Vec<StoredMember>,
     pub offsets: HashMap<TopicPartition, CommittedOffset>,
-    generation: i32,
+    pub generation: i32,
 }
 
 impl StoredGroup {
@@ -69,14 +69,14 @@ impl StoredGroup {
 
 /// What the transaction coordinator knows of one transactional id.
 #[derive(Default)]
-pub(super) struct Transactional {
+pub(crate) struct Transactional {
     /// The current producer epoch. Producers with an older one are fenced.
     pub epoch: u64,
     pub open: Option<Transaction>,
 }
 
 #[derive(Default)]
-pub(super) struct Transaction {
+pub(crate) struct Transaction {
     pub number: u64,
     pub partitions: BTreeSet<TopicPartition>,
     /// The offsets that commit with the transaction, for `group`.
@@ -85,7 +85,7 @@ pub(super) struct Transaction {
 }
 
 #[derive(Default)]
-pub(super) struct Broker {
+pub(crate) struct Broker {
     pub topics: BTreeMap<String, StoredTopic>,
     pub groups: BTreeMap<String, StoredGroup>,
     pub transactionals: HashMap<String, Transactional>,

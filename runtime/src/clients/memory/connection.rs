@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::stream;
-use millbeck_core::{Error, ErrorKind, TopicPartition};
+use millbeck_core::{Error, ErrorKind, LogPosition, TopicPartition};
 use tokio::sync::watch;
 
 use super::MemoryCluster;
@@ -150,8 +150,7 @@ impl Cluster for Connection {
     }
 
     async fn consumer(&self, purpose: Purpose, _partitions: usize) -> Result<Arc<dyn Consumer>> {
-        let committed_only =
-            !matches!(purpose, Purpose::Input { .. }) || self.config.read_committed;
+        let committed_only = self.config.reads_committed(purpose);
         Ok(Arc::new(MemoryConsumer { cluster: self.cluster.clone(), committed_only }))
     }
 
@@ -176,7 +175,7 @@ struct MemoryConsumer {
 }
 
 impl Consumer for MemoryConsumer {
-    fn read(&self, partition: TopicPartition, offset: i64) -> Feed {
+    fn read(&self, partition: TopicPartition, LogPosition { offset, .. }: LogPosition) -> Feed {
         let (cluster, committed_only) = (self.cluster.clone(), self.committed_only);
         // The state is the next offset, and whether the reader knows that it has caught up.
         let next = move |state: Option<(i64, bool)>| {

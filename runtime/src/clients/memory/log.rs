@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use millbeck_core::{Batch, Headers, RawRecord, Timestamp};
-use millbeck_processor::task::Fetched;
+use millbeck_core::{Batch, Fetched, Headers, RawRecord, Timestamp};
 
 const FETCH_RECORDS: usize = 1000;
 
@@ -13,15 +12,28 @@ struct Stored {
     value: Option<Vec<u8>>,
     timestamp: Timestamp,
     headers: Headers,
-    transaction: Option<u64>,
-    aborted: bool,
+}
+
+/// What a log has at one offset.
+pub(crate) struct Entry {
+    /// `None` for a transaction's marker, which takes an offset and is never delivered.
+    record: Option<Stored>,
+    pub transaction: Option<u64>,
+    pub aborted: bool,
+}
+
+impl Entry {
+    pub fn record(&self) -> Option<RawRecord<'_>> {
+        let Stored { key, value, timestamp, headers } = self.record.as_ref()?;
+        let (key, value) = (key.as_deref(), value.as_deref());
+        Some(RawRecord { key, value, timestamp: *timestamp, headers: headers.clone() })
+    }
 }
 
 #[derive(Default)]
-pub(super) struct Log {
+pub(crate) struct Log {
     start: i64,
-    /// `None` is a transaction's marker, which takes an offset and is never delivered.
-    entries: VecDeque<Option<Stored>>,
+    entries: VecDeque<Entry>,
     /// The first offset of each open transaction.
     open: BTreeMap<u64, i64>,
 }
@@ -39,24 +51,24 @@ impl Log {
         }
         let RawRecord { key, value, timestamp, headers } = record;
         let (key, value) = (key.map(<[u8]>::to_vec), value.map(<[u8]>::to_vec));
-        self.entries.push_back(Some(Stored {
-            key,
-            value,
-            timestamp,
-            headers,
-            transaction,
-            aborted: false,
-        }));
+        let record = Some(Stored { key, value, timestamp, headers });
+        self.entries.push_back(Entry { record, transaction, aborted: false });
         offset + 1
     }
 
     pub fn end_transaction(&mut self, transaction: u64, commit: bool) {
         let Some(first) = self.open.remove(&transaction) else { return };
-        let since = self.entries.iter_mut().skip((first - self.start).max(0) as usize).flatten();
+        let transaction = Some(transaction);
+        self.entries.push_back(Entry { record: None, transaction, aborted: false });
+        let since = self.entries.iter_mut().skip((first - self.start).max(0) as usize);
         since
-            .filter(|stored| stored.transaction == Some(transaction))
-            .for_each(|stored| stored.aborted = !commit);
-        self.entries.push_back(None);
+            .filter(|entry| entry.transaction == transaction)
+            .for_each(|entry| entry.aborted = !commit);
+    }
+
+    /// The entry at an offset within the log's extent.
+    pub fn entry(&self, offset: i64) -> &Entry {
+        &self.entries[(offset - self.start) as usize]
     }
 
     /// The last stable offset: the first offset of the oldest open transaction, or else the end.
@@ -100,20 +112,11 @@ impl Log {
         let next_offset = end.min(offset + FETCH_RECORDS as i64);
         let mut records = Batch::default();
         for offset in offset..next_offset {
-            let entry = self.entries[(offset - self.start) as usize].as_ref();
-            if let Some(stored) = entry.filter(|stored| !(committed_only && stored.aborted)) {
-                let (key, value) = (stored.key.as_deref(), stored.value.as_deref());
-                records.push(
-                    RawRecord {
-                        key,
-                        value,
-                        timestamp: stored.timestamp,
-                        headers: stored.headers.clone(),
-                    },
-                    offset,
-                );
+            let entry = self.entry(offset);
+            if let Some(record) = entry.record().filter(|_| !(committed_only && entry.aborted)) {
+                records.push(record, offset);
             }
         }
-        Some(Fetched { records, next_offset, caught_up: next_offset == end })
+        Some(Fetched { records, next_offset, leader_epoch: None, caught_up: next_offset == end })
     }
 }

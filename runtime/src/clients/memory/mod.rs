@@ -3,9 +3,9 @@
 //! `broker` holds its state, with a `log` for each partition. `connection` and `producer` implement the
 //! `cluster` traits on it. `losses` and `oracle` let the simulation damage and inspect it.
 
-mod broker;
+pub(crate) mod broker;
 mod connection;
-mod log;
+pub(crate) mod log;
 #[cfg(feature = "harness")]
 pub(crate) mod losses;
 #[cfg(feature = "harness")]
@@ -13,6 +13,7 @@ mod oracle;
 mod producer;
 
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use millbeck_core::partitioner::partition_for_key;
 use millbeck_core::{Error, ErrorKind, Record, Topic, TopicPartition, check_name};
@@ -20,8 +21,6 @@ use tokio::sync::watch;
 
 use self::broker::Broker;
 pub(crate) use self::connection::Connection;
-#[cfg(feature = "harness")]
-pub(crate) use self::producer::MemoryProducer;
 use crate::cluster::TopicSpec;
 
 /// A fault to [inject](MemoryCluster::inject).
@@ -58,15 +57,26 @@ impl MemoryCluster {
         Self::default()
     }
 
-    fn inspect<T>(&self, look: impl FnOnce(&mut Broker) -> T) -> T {
+    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&mut Broker) -> T) -> T {
         look(&mut self.0.broker.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Like `inspect`, but also wakes everything that waits for a change.
-    fn change<T>(&self, change: impl FnOnce(&mut Broker) -> T) -> T {
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Broker) -> T) -> T {
         let outcome = self.inspect(change);
         self.0.changes.send_replace(());
         outcome
+    }
+
+    /// Aborts a transaction and fences its transactional `id`, if it is still open after `timeout`.
+    pub(crate) fn expire_later(&self, id: String, transaction: u64, timeout: Duration) {
+        let cluster = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(timeout).await;
+            let is_open =
+                |broker: &mut Broker| broker.open_transactions().any(|it| it.number == transaction);
+            cluster.change(|broker| is_open(broker).then(|| broker.fence(&id)));
+        });
     }
 
     /// Creates a topic.

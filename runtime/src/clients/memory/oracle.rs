@@ -13,6 +13,11 @@ impl MemoryCluster {
         cluster
     }
 
+    /// Is notified of each change in the cluster.
+    pub(crate) fn changes(&self) -> tokio::sync::watch::Receiver<()> {
+        self.0.changes.subscribe()
+    }
+
     /// Whether no transaction is open, and every partition of `topics` ends at the group's committed offset
     /// or at its offset in `earlier`.
     pub(crate) fn is_drained(

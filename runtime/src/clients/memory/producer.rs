@@ -1,23 +1,24 @@
 //! The in-memory cluster's producer, with transactions and fencing.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use millbeck_core::{Batch, Error, ErrorKind, Timestamp, TopicPartition};
+use millbeck_core::{Batch, Error, ErrorKind, TopicPartition};
 use tokio::sync::watch;
 
 use super::broker::{Broker, Transaction};
 use super::{Connection, Fault};
-use crate::cluster::{CommittedOffset, MembershipState, Producer, ProducerSpec, Result, evicted};
+use crate::cluster::{
+    CommittedOffset, Ends, MembershipState, Producer, ProducerSpec, Result, evicted,
+};
 
-pub(crate) struct MemoryProducer {
+pub(super) struct MemoryProducer {
     connection: Connection,
     membership_state: watch::Receiver<MembershipState>,
     /// The transactional id, and the epoch that this producer was given.
     identity: Option<(String, u64)>,
     tracks: bool,
-    ends: HashMap<TopicPartition, i64>,
+    ends: Ends,
     /// As with a real producer, a failed delivery shows only later.
     failure: Option<Error>,
 }
@@ -37,7 +38,7 @@ impl MemoryProducer {
             membership_state,
             identity,
             tracks: spec.tracks,
-            ends: HashMap::new(),
+            ends: Ends::new(),
             failure: None,
         }
     }
@@ -59,8 +60,9 @@ impl MemoryProducer {
         let Some(id) = self.transactional_id(broker)? else { return Ok(None) };
         let number = broker.fresh_number();
         let begin = || {
-            self.expire_later(id.to_owned(), number);
-            let group = self.connection.config.application_id().to_owned();
+            let Connection { cluster, config } = &self.connection;
+            cluster.expire_later(id.to_owned(), number, config.transaction_timeout);
+            let group = config.application_id().to_owned();
             Transaction { number, group, ..Transaction::default() }
         };
         Ok(Some(
@@ -70,7 +72,7 @@ impl MemoryProducer {
 
     /// Sends the offsets. This is the first of a commit's two requests, and the only one that checks the
     /// member id.
-    pub fn send_offsets(
+    fn send_offsets(
         &self,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
         member_id: &str,
@@ -90,31 +92,12 @@ impl MemoryProducer {
         })
     }
 
-    /// Commits or aborts the open transaction. Returns whether there was one.
-    pub fn end_transaction(&self, commit: bool) -> Result<bool> {
+    /// Commits or aborts the open transaction, if there is one.
+    fn end_transaction(&self, commit: bool) -> Result<()> {
         self.connection.cluster.change(|broker| {
-            let Some(id) = self.transactional_id(broker)? else { return Ok(false) };
-            let open = broker.transactionals[id].open.is_some();
-            broker.end_transaction(id, commit);
-            Ok(open)
+            self.transactional_id(broker)?.inspect(|id| broker.end_transaction(id, commit));
+            Ok(())
         })
-    }
-
-    fn expire_later(&self, id: String, transaction: u64) {
-        let (cluster, timeout) =
-            (self.connection.cluster.clone(), self.connection.config.transaction_timeout);
-        tokio::spawn(async move {
-            tokio::time::sleep(timeout).await;
-            cluster.change(|broker| {
-                if broker.transactionals[&id]
-                    .open
-                    .as_ref()
-                    .is_some_and(|open| open.number == transaction)
-                {
-                    broker.fence(&id);
-                }
-            });
-        });
     }
 
     fn deliver(
@@ -125,19 +108,15 @@ impl MemoryProducer {
         track: bool,
     ) -> Result<()> {
         broker.take_fault(Fault::FailDelivery)?;
-        for (index, (mut record, &partition)) in records.iter().enumerate() {
+        for (index, (record, &partition)) in records.iter().enumerate() {
             let at = TopicPartition::new(topic.clone(), partition);
-            // librdkafka replaces a timestamp of 0 with the current time, so do the same.
-            if record.timestamp == Timestamp::EPOCH {
-                record.timestamp = Timestamp::now();
-            }
             let transaction = self.transaction(broker)?.map(|transaction| {
                 transaction.partitions.insert(at.clone());
                 transaction.number
             });
             let end = broker.log(&at)?.append(record, transaction);
             if track && self.tracks && index + 1 == records.len() {
-                self.ends.insert(at, end);
+                self.ends.insert(at, end.into());
             }
         }
         Ok(())
@@ -153,7 +132,7 @@ impl Producer for MemoryProducer {
         Ok(())
     }
 
-    async fn flush(&mut self) -> Result<HashMap<TopicPartition, i64>> {
+    async fn flush(&mut self) -> Result<Ends> {
         self.failure.clone().map_or(Ok(()), Err)?;
         Ok(std::mem::take(&mut self.ends))
     }

@@ -7,11 +7,13 @@
 //! |---|---|---|
 //! | An input's committed offset | A control record, or a changelog with records | `offsets` |
 //! | Unread records | The committed offset lies outside the partition | `offsets` |
+//! | The end of an input, or of a changelog | A position and its leader epoch, in the committed offsets | `offsets`, `changelogs` |
 //! | A changelog or repartition topic | Its writers committed another topic id, or reported it | `topics` |
 //!
 //! A *control record* or *report* is what an instance has written to the application's control topic,
 //! through which the instances coordinate.
 
+pub(crate) mod changelogs;
 pub(crate) mod offsets;
 pub(crate) mod topics;
 

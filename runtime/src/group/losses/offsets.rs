@@ -88,13 +88,15 @@ pub(super) async fn check_first_start(
     )))
 }
 
-/// An input partition whose committed offset is missing or out of range.
+/// An input partition whose committed offset is missing, out of range, or in a part of the log that was lost.
 pub(crate) struct Unplaced<'a> {
     pub partition: &'a TopicPartition,
     /// The range from the partition's first offset to its high watermark.
     pub extent: Range<i64>,
-    /// The committed offset, if there is one. It lies outside `extent`.
+    /// The committed offset, if there is one. It lies outside `extent`, or beyond `truncation`.
     pub committed: Option<i64>,
+    /// The offset at which the log was cut short, if that is known.
+    pub truncation: Option<i64>,
     /// The reset policy that the user has set, on the source or with `auto.offset.reset`.
     pub policy: Option<OffsetReset>,
 }
@@ -103,7 +105,7 @@ impl Unplaced<'_> {
     /// Returns the offset to start at. Fails if data has been lost and the user has not accepted that, or
     /// if the reset policy says to fail.
     pub fn start(self, context: &GroupContext, topics: &Topics) -> Result<i64> {
-        let Self { partition, extent: Range { start, end }, committed, policy } = self;
+        let Self { partition, extent: Range { start, end }, committed, truncation, policy } = self;
         let config = &*context.app.config;
         let problem = |text: &str| Error::new(ErrorKind::Topic, text).on_partition(partition);
         let (is_accepted, accept) = (
@@ -111,12 +113,18 @@ impl Unplaced<'_> {
             accepting(config, [&*partition.topic]),
         );
         let was_read = was_read(&context.read_before.borrow(), topics, partition);
-        let offset = if policy == Some(OffsetReset::Latest) { end } else { start };
+        let by_policy = if policy == Some(OffsetReset::Latest) { end } else { start };
+        let offset = truncation.map_or(by_policy, |cut| cut.min(end).max(start));
         let loss = match committed {
             Some(committed) => {
-                let text = format!(
-                    "the committed offset is outside the partition, which runs from {start} to {end}"
-                );
+                let text = match truncation {
+                    Some(cut) => format!(
+                        "the partition has been cut short at {cut}, before the committed offset"
+                    ),
+                    None => format!(
+                        "the committed offset is outside the partition, which runs from {start} to {end}"
+                    ),
+                };
                 let gap = problem(&text).at_offset(committed);
                 if !is_accepted && policy.is_none_or(|policy| policy == OffsetReset::Fail) {
                     return Err(gap.advise(format!(

@@ -5,8 +5,6 @@
 //! out* that commit. When the commit succeeds, the actor makes the stores' sealed writes committed, and
 //! advances each store's *mark*: the offset in its changelog or source topic that its data reflects.
 
-use std::collections::HashMap;
-
 use millbeck_core::{Timestamp, TopicPartition};
 use millbeck_processor::task::{Failure, Position};
 use millbeck_stores::{Log, TaskState};
@@ -16,6 +14,7 @@ use tokio::time::Instant;
 use super::Actor;
 use super::commit_state::WithCalls;
 use crate::base::pace::Pace;
+use crate::cluster::Ends;
 use crate::commit::committer::ToCommitter;
 use crate::observe::meters;
 use crate::state::local_state;
@@ -129,7 +128,7 @@ impl Actor {
 
     /// Applies a successful commit to the task. `ends` has the changelogs' new end offsets, or is `None` if
     /// the task had nothing new and was left out of the request to the broker.
-    pub(super) fn committed(&mut self, ends: Option<&HashMap<TopicPartition, i64>>) {
+    pub(super) fn committed(&mut self, ends: Option<&Ends>) {
         let Some(Sealed { at, positions, caught_up, unfinished }) = self.commit.committed() else {
             return;
         };
@@ -152,7 +151,7 @@ impl Actor {
                 Log::Changelog(changelog) => (ends.get(changelog).copied(), true),
                 Log::Source(source) => {
                     let input = positions.iter().find(|(input, _)| input == source);
-                    (input.map(|(_, position)| position.offset), caught_up.contains(source))
+                    (input.map(|(_, position)| position.in_log()), caught_up.contains(source))
                 }
                 Log::None | Log::Global(_) => continue,
             };

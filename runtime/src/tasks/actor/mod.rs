@@ -118,12 +118,20 @@ impl Actor {
                 position,
                 interleaved,
             );
-            feeds.push(resources.input.read(partition, position.offset));
+            feeds.push(resources.input.read(partition, position.in_log()));
         }
         let (link, commands) = mpsc::unbounded_channel();
         let has_timed_readers = task.has_timed_readers();
-        let mut outbox =
-            VecDeque::from([ToCommitter::Attach { task: id, commands: link, has_timed_readers }]);
+        let changelogs = task.state().stores.iter().filter_map(|store| {
+            Some((store.spec().changelog()?.clone(), store.mark()?.position(0)?))
+        });
+        let changelogs = changelogs.collect();
+        let mut outbox = VecDeque::from([ToCommitter::Attach {
+            task: id,
+            commands: link,
+            has_timed_readers,
+            changelogs,
+        }]);
         // Commit at once: until then, only this process knows which offsets the `latest` reset policy
         // chose.
         outbox.extend((!latest.is_empty()).then_some(ToCommitter::CommitWanted));

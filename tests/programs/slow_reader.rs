@@ -43,6 +43,7 @@ async fn main() -> Result<()> {
         anyhow::bail!("usage: slow_reader PROPERTIES TOPICS MICROSECONDS")
     };
     let micros = micros.parse()?;
+    tracing_subscriber::fmt().with_env_filter("warn").with_writer(std::io::stderr).init();
     let mut builder = Topology::builder();
     let sources = topics.split(',').map(|topic| builder.source(topic, Ignore, Bytes));
     let records = sources.reduce(|all, one| all.merge(one)).context("no topic")?;

@@ -136,7 +136,10 @@ async fn a_batch_that_inflates_past_the_limit_is_refused_until_the_limit_is_rais
 async fn a_quota_slows_an_application_and_fails_nothing() {
     let (bed, records) = (Bed::kafka(), numbered(700, 1000));
     let (input, output) = bed.in_and_out(1).await;
-    bed.produce(&input, records.clone()).await;
+    // A broker never sends a batch that is larger than the quota's whole window.
+    for batch in records.chunks(100) {
+        bed.produce(&input, batch.to_vec()).await;
+    }
     // A broker lets ten seconds' worth through at once, and then throttles for longer than a request may take.
     for (client, quota) in
         [("producer", "producer_byte_rate=50000"), ("input", "consumer_byte_rate=50000")]

@@ -90,7 +90,7 @@ async fn null_empty_and_timestamp_0_keep_their_meaning(mut bed: Bed) {
         bed.produce(&input, part.to_vec()).await;
         finish(bed.start(&topology).await).await;
     }
-    assert_eq!(bed.records(&output).await, rows);
+    assert_eq!(bed.records(&output).await, rows.clone().map(|row| row.with_timestamp(at(0))));
 
     bed.lose_state();
     let application = bed.start(&topology).await;

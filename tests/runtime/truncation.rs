@@ -1,33 +1,46 @@
 //! Logs that lose their ends and then grow again, as after an unclean leader election.
 
+use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use millbeck::serdes::Utf8;
-use millbeck::{ErrorKind, StoreBuilder, Topology};
+use millbeck::{ErrorKind, OffsetReset, StoreBuilder, Topology};
 
 use crate::bed::*;
 use crate::brokers::OwnBroker;
 use crate::topologies::*;
 
-/// A topic's one log file, and a length that it had.
-struct Cut(PathBuf, u64);
+/// The folder of a topic's one partition, and the lengths that its segments had.
+struct Cut(PathBuf, HashMap<PathBuf, u64>);
+
+fn files(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path())
+}
 
 impl Cut {
     /// At the topic's present end, once no transaction is open there.
     async fn at_end(broker: &OwnBroker, topic: &str, records: usize) -> Self {
         until(async || broker.bed().records(topic).await.len() == records).await;
-        let file = broker.directory.path().join(format!("data/{topic}-0/00000000000000000000.log"));
-        Self(file.clone(), fs::metadata(file).unwrap().len())
+        let folder = broker.directory.path().join(format!("data/{topic}-0"));
+        let segments = files(&folder).filter(|file| file.extension().is_some_and(|it| it == "log"));
+        let lengths =
+            segments.map(|file| (file.clone(), fs::metadata(file).unwrap().len())).collect();
+        Self(folder, lengths)
     }
 
-    /// The broker must be down. It rebuilds the other files from the log.
+    /// The broker must be down. It rebuilds the other files from the segments.
     fn apply(&self) {
-        fs::File::options().write(true).open(&self.0).unwrap().set_len(self.1).unwrap();
-        let files = fs::read_dir(self.0.parent().unwrap()).unwrap().map(|it| it.unwrap().path());
-        let is_derived =
-            |file: &PathBuf| file.extension().is_some_and(|it| it != "log" && it != "metadata");
-        files.filter(is_derived).for_each(|file| fs::remove_file(file).unwrap());
+        for file in
+            files(&self.0).filter(|file| file.extension().is_some_and(|it| it != "metadata"))
+        {
+            match self.1.get(&file) {
+                Some(&length) => {
+                    fs::File::options().write(true).open(file).unwrap().set_len(length).unwrap()
+                }
+                None => fs::remove_file(file).unwrap(),
+            }
+        }
     }
 }
 
@@ -64,6 +77,16 @@ async fn a_log_that_was_cut_short_and_has_grown_again_is_noticed() {
     builder.sink(&*global_out, source, Utf8, Utf8);
     let with_global = builder.build().unwrap();
 
+    // This one runs throughout, at least once so that no transaction is open at the restart, and has chosen its first offset by `latest`.
+    let running = broker.bed();
+    let (followed, topology) = (running.name("in"), counter(&running).await);
+    let live = running
+        .start_with(&topology, |config| {
+            config.offset_reset(OffsetReset::Latest).guarantee(GUARANTEES[0])
+        })
+        .await;
+    within(live.drain()).await.unwrap();
+
     let mut cuts = Vec::new();
     for key in ["kept", "lost"] {
         futures::future::join_all(
@@ -71,8 +94,11 @@ async fn a_log_that_was_cut_short_and_has_grown_again_is_noticed() {
         )
         .await;
         of_global.produce(&rows, [raw(key, "", 1)]).await;
-        for (topic, records) in
-            [(&input, 10), (&changelog, 10), (&rows, 1)].into_iter().filter(|_| key == "kept")
+        running.produce_keys(&followed, 10, 1).await;
+        within(live.drain()).await.unwrap();
+        for (topic, records) in [(&input, 10), (&followed, 10), (&changelog, 10), (&rows, 1)]
+            .into_iter()
+            .filter(|_| key == "kept")
         {
             cuts.push(Cut::at_end(&broker, topic, records).await);
         }
@@ -115,6 +141,12 @@ async fn a_log_that_was_cut_short_and_has_grown_again_is_noticed() {
         application.store(&store).range(..).await.unwrap().value.into_iter().map(|(key, _)| key);
     assert_eq!(Vec::from_iter(keys), ["kept", "new", "newer"]);
     assert_eq!(finish(application).await.rebuilt_stores, 1);
+
+    // With a reset policy it reads on from the cut, and counts nothing twice.
+    running.produce_keys(&followed, 10, 3).await;
+    until(async || live.stats().offset_resets > 0).await;
+    finish(live).await;
+    running.assert_counted(&running.name("out"), 10, 5).await;
 
     // A new leader alone is no loss.
     unharmed.produce_keys(&unharmed.name("in"), 10, 1).await;

@@ -24,9 +24,10 @@ use crate::state::tail::Tail;
 use crate::tasks::moved_stores::MovedStores;
 use crate::topics::AppContext;
 
-/// The offset that `auto.offset.reset=latest` chose for each partition that has no commit yet. Choosing
-/// again after a rollback would skip the records that have arrived meanwhile.
-pub(crate) type Latest = HashMap<TopicPartition, i64>;
+/// For each partition, the offset that `auto.offset.reset=latest` chose, and the committed offset at that time, if
+/// any. The choice holds until something else is committed: choosing again after a rollback would skip the records
+/// that have arrived meanwhile.
+pub(crate) type Latest = HashMap<TopicPartition, (i64, Option<i64>)>;
 
 /// The name of a memo (a named number in the offsets' metadata) for tasks that have stores without a
 /// changelog. The value is the time since which the task has run on the instance that holds those stores.
@@ -155,16 +156,18 @@ impl Takeover<'_> {
             let extent =
                 cluster.extent_reaching(&partition, truncation.unwrap_or(position.offset)).await?;
             let in_range = |offset: &i64| (extent.start..=extent.end).contains(offset);
+            let committed = committed.map(|it| it.offset);
+            let chosen =
+                self.latest.get(&partition).filter(|(_, then)| *then == committed).map(|it| it.0);
             if committed.is_some() && truncation.is_none() && in_range(&position.offset) {
                 self.latest.remove(&partition);
-            } else if let Some(offset) = self.latest.get(&partition).copied().filter(in_range) {
+            } else if let Some(offset) = chosen.filter(in_range) {
                 (position.offset, position.leader_epoch) = (offset, None);
             } else {
                 let sources = &topology.sub_topologies()[self.task.sub_topology as usize].sources;
                 // The user's offset reset policy does not apply to repartition topics.
                 let policy = sources[topic.source].offset_reset.or(config.offset_reset);
                 let policy = policy.filter(|_| !topic.repartition);
-                let committed = committed.map(|it| it.offset);
                 let unplaced =
                     Unplaced { partition: &partition, extent, committed, truncation, policy };
                 position.leader_epoch = None;
@@ -175,7 +178,7 @@ impl Takeover<'_> {
                     }
                 };
                 if policy == Some(OffsetReset::Latest) {
-                    self.latest.insert(partition.clone(), position.offset);
+                    self.latest.insert(partition.clone(), (position.offset, committed));
                 }
             }
             starts.push(Start {

@@ -82,6 +82,9 @@ api!(FetchRequest, 4..=16, repeatable: true,
         Duration::from_millis(self.max_wait_ms.unsigned_abs().into())
     }
 );
+// The versions of `Produce`, `TxnOffsetCommit` and `EndTxn` end where the first transaction protocol does. A newer
+// one would select the second protocol, so the producer asks for that by itself.
+//
 // A broker knows a repeated batch by its sequence number.
 api!(ProduceRequest, 3..=11, repeatable: true);
 // These have no such number, so a late copy would act on a later transaction or overwrite a later commit.

@@ -7,6 +7,9 @@
 //! | The last loan | Which may exceed what is left in the pool, since a batch's size is known only once it is decompressed |
 //! | Responses | As they come off the sockets |
 //!
+//! With 32 MiB and 400 partitions, a share is 20 KiB. A partition with batches of 200 KiB can therefore be fetched
+//! only on a loan, of which the pool has 16 of 512 KiB.
+//!
 //! Readers can stop with the pool in their inboxes, as a join does that waits for its other side. That is a
 //! *stall*. The inboxes are then trimmed to their shares, and the rest is fetched again later. If single records
 //! fill the pool, there is nothing to trim, and the pool gets an *overdraft*.
@@ -109,7 +112,8 @@ impl Budget {
         (own >= needed && own >= self.share / 2).then_some(Grant { bytes: own, loan: 0 })
     }
 
-    /// How much of a response may go into an inbox.
+    /// How much of a response may go into an inbox. Loans that are only promised do not count, since these bytes
+    /// have arrived, and dropping them would waste a fetch.
     pub fn room(&self, stock: Stock) -> Room {
         let usual = self.share.saturating_sub(stock.held()) + self.unlent();
         let may_borrow = self.unlent() > 0;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::FetchPartition;
-use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::fetch_response::{EpochEndOffset, PartitionData};
 use millbeck_core::{LogPosition, TopicPartition};
 use tokio::time::Instant;
 
@@ -40,6 +40,13 @@ pub(super) struct Asked {
     pub loan: usize,
 }
 
+/// What to do with an answer that is no reason to give up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Unpack,
+    AskAgain,
+}
+
 pub(super) struct Reading {
     pub routing: Routing,
     /// The position after the last record in the partition's inbox.
@@ -50,6 +57,8 @@ pub(super) struct Reading {
     pub last_answer: Instant,
     /// Whether the position's epoch comes from a fetched batch, and not from the caller.
     has_fetched: bool,
+    /// Whether a follower has refused the position, which only the leader can settle.
+    pub needs_leader: bool,
     /// The follower to read from, and until when.
     replica: Option<(Arc<Address>, Instant)>,
 }
@@ -64,6 +73,7 @@ impl Reading {
             asked: None,
             last_answer: Instant::now(),
             has_fetched: false,
+            needs_leader: false,
             replica: None,
         }
     }
@@ -109,7 +119,7 @@ impl Reading {
         self.routing.reroute(cluster, error, asked.leader, hint);
     }
 
-    /// Deals with an answer that brings no records, and returns whether this is one that can.
+    /// Acts on an answer that refuses the fetch, or sends the reader elsewhere.
     ///
     /// # Errors
     /// If the partition cannot be read any further.
@@ -118,40 +128,30 @@ impl Reading {
         cluster: &Cluster,
         answer: &PartitionData,
         asked: &Asked,
-    ) -> Result<bool> {
+    ) -> Result<Verdict> {
         let is_from_leader =
             self.routing.route.as_ref().is_some_and(|it| it.address == asked.address);
-        let common_end = answer.diverging_epoch.end_offset;
-        let error = match Error::check(answer.error_code) {
-            Err(error) => error,
-            Ok(()) if common_end >= self.position.offset => {
-                // The log has all that was read. Only the epoch is one in which nothing was written.
-                self.position.leader_epoch = None;
-                return Ok(false);
-            }
-            Ok(()) if common_end >= 0 => Error::new(
-                ErrorKind::Truncated,
-                format_args!("the log has been cut short at {common_end}"),
-            ),
-            Ok(()) => {
-                return Ok(!self.follow_redirection(cluster, *answer.preferred_read_replica, asked));
-            }
+        let Err(error) = Error::check(answer.error_code).and_then(|()| check_divergence(answer))
+        else {
+            self.needs_leader = false;
+            return Ok(self.follow_redirection(cluster, *answer.preferred_read_replica, asked));
         };
         let is_out_of_range = error.refusal() == Some(ResponseError::OffsetOutOfRange);
         let is_of_position = is_out_of_range || error.kind == ErrorKind::Truncated;
-        if is_out_of_range
-            && is_from_leader
-            && !self.has_fetched
-            && self.position.leader_epoch.take().is_some()
+        // The caller's epoch may be one in which nothing was written, or one from another cluster. A broker that
+        // does not know an epoch says that the offset is out of range, or that the logs diverge after the offset.
+        let may_be_of_epoch =
+            is_out_of_range || answer.diverging_epoch.end_offset >= self.position.offset;
+        let has_callers_epoch = !self.has_fetched && self.position.leader_epoch.is_some();
+        if is_of_position && !is_from_leader {
+            // A follower may only be behind.
+            self.needs_leader = true;
+        } else if may_be_of_epoch && has_callers_epoch {
+            self.position.leader_epoch = None;
+            return Ok(Verdict::AskAgain);
+        } else if !error.is_retriable()
+            && error.refusal() != Some(ResponseError::UnknownServerError)
         {
-            // A broker says the same of an epoch that it does not know, such as one from another cluster.
-            return Ok(false);
-        }
-        // A follower, or a leader that has been replaced meanwhile, may only be behind.
-        let may_pass = error.is_retriable()
-            || error.refusal() == Some(ResponseError::UnknownServerError)
-            || (is_of_position && !is_from_leader);
-        if !may_pass {
             return Err(error);
         }
         let hint = &answer.current_leader;
@@ -161,15 +161,15 @@ impl Reading {
             asked,
             Leader { broker: *hint.leader_id, epoch: hint.leader_epoch },
         );
-        Ok(false)
+        Ok(Verdict::AskAgain)
     }
 
-    /// Returns whether the leader has sent the reader to another `replica`, or -1 for none.
-    fn follow_redirection(&mut self, cluster: &Cluster, replica: i32, asked: &Asked) -> bool {
+    /// Goes to the `replica` that a leader has named in place of giving records. -1 stands for none.
+    fn follow_redirection(&mut self, cluster: &Cluster, replica: i32, asked: &Asked) -> Verdict {
         let address = cluster.metadata().address(replica);
         match address {
-            _ if replica < 0 => return false,
-            Some(address) if address == asked.address => return false,
+            _ if replica < 0 => return Verdict::Unpack,
+            Some(address) if address == asked.address => return Verdict::Unpack,
             Some(address) => self.replica = Some((address, Instant::now() + REPLICA_LEASE)),
             None => self.reroute(
                 cluster,
@@ -178,7 +178,7 @@ impl Reading {
                 Leader::UNKNOWN,
             ),
         }
-        true
+        Verdict::AskAgain
     }
 
     /// Moves on past what was `unpacked` of an answer, and returns whether that reached the partition's end.
@@ -200,15 +200,82 @@ impl Reading {
         if has_moved || has_reached_end {
             self.routing.note_success(cluster);
         } else if self.place == Place::Behind && !has_learned {
+            // The same request would get the same answer, so ask for more, or later.
             if answer.records.as_ref().is_none_or(|records| records.is_empty())
                 && asked.max_bytes < LARGEST_GUESS
             {
                 // A broker sends nothing of a first batch that exceeds the limit (KIP-74).
                 self.forecast.batch_bytes = (2 * asked.max_bytes).min(LARGEST_GUESS);
             } else {
-                self.routing.pause(cluster, ResponseError::OffsetNotAvailable.into());
+                self.routing
+                    .pause(cluster, Error::new(ErrorKind::GaveUp, "a fetch brought no record"));
             }
         }
         has_reached_end
+    }
+}
+
+/// Fails if the broker's log does not have the record that was fetched last, under the same epoch (KIP-320).
+fn check_divergence(answer: &PartitionData) -> Result<()> {
+    let EpochEndOffset { epoch, end_offset, .. } = answer.diverging_epoch;
+    if end_offset < 0 {
+        return Ok(());
+    }
+    let detail = format!(
+        "the log has been cut short: what was read after its epoch {epoch} or offset {end_offset} is gone"
+    );
+    Err(Error::new(ErrorKind::Truncated, detail))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Settings, Thread};
+
+    /// What becomes of a position at offset 110 in epoch 5, when a broker says that its epoch 4 ends at `end`.
+    fn after_divergence(
+        end: i64,
+        has_fetched: bool,
+        broker: &str,
+    ) -> (Result<Verdict>, Option<i32>, bool) {
+        let cluster = Cluster::new(
+            Arc::new(Thread::start("test".into(), None, || ()).unwrap()),
+            Settings::new("", ""),
+        );
+        let position = LogPosition { offset: 110, leader_epoch: Some(5) };
+        let mut reading = Reading {
+            has_fetched,
+            ..Reading::new(&cluster, TopicPartition::new("t", 0), position)
+        };
+        let (address, leader) =
+            (|host: &str| Arc::new(Address { host: host.into(), port: 1 }), Leader::UNKNOWN);
+        reading.routing.route =
+            Some(Route { leader, address: address("leader"), topic_id: Default::default() });
+        let answer = PartitionData::default()
+            .with_diverging_epoch(EpochEndOffset::default().with_epoch(4).with_end_offset(end));
+        let asked = Asked { request: 0, address: address(broker), leader, max_bytes: 0, loan: 0 };
+        (
+            reading.check(&cluster, &answer, &asked),
+            reading.position.leader_epoch,
+            reading.needs_leader,
+        )
+    }
+
+    #[test]
+    fn a_divergence_is_a_truncation_unless_only_a_follower_or_the_callers_epoch_says_so() {
+        for (end, has_fetched) in [(100, true), (100, false), (120, true)] {
+            assert_eq!(
+                after_divergence(end, has_fetched, "leader").0.unwrap_err().kind,
+                ErrorKind::Truncated
+            );
+        }
+        assert!(matches!(
+            after_divergence(120, false, "leader"),
+            (Ok(Verdict::AskAgain), None, false)
+        ));
+        assert!(matches!(
+            after_divergence(100, true, "follower"),
+            (Ok(Verdict::AskAgain), Some(5), true)
+        ));
     }
 }

@@ -4,7 +4,8 @@
 //! partition. `coordinator` has the requests that give the producer its id and that make up a commit.
 //!
 //! A batch is sent again for as long as its sequence number makes that safe. Any other doubt fails the producer
-//! for good. Its successor gets a new epoch, which shuts out the requests that are still on their way.
+//! for good. With a transactional id, its successor gets a new epoch, which shuts out the requests that are still
+//! on their way.
 
 mod coordinator;
 mod queue;

@@ -42,6 +42,19 @@ struct Sealed {
     progress: Progress,
 }
 
+impl Sealed {
+    /// The batch's records, and their size before compression.
+    fn unpack(&self) -> Result<(Batch<()>, usize)> {
+        let mut records = Batch::default();
+        let Next::Batch(batch) = next_batch(&mut &*self.bytes)? else { return Ok((records, 0)) };
+        let plain_bytes = batch.read(&mut Inflater::new(isize::MAX as usize), |record, _| {
+            records.push(record, ());
+            ControlFlow::Continue(())
+        })?;
+        Ok((records, plain_bytes))
+    }
+}
+
 pub(super) struct Queue {
     pub routing: Routing,
     pub open: BatchWriter,
@@ -192,10 +205,15 @@ impl Queue {
             Some(ConcurrentTransactions | NotEnoughReplicas) => self.routing.pause(cluster, error),
             _ if error.is_retriable() => self.routing.reroute(cluster, error, leader, hint),
             _ => {
-                let Sealed { records, bytes, .. } = &self.sealed[index];
-                let what =
-                    if *records == 1 { "a record".into() } else { format!("{records} records") };
-                let detail = format!("{what} of {} bytes. {}", bytes.len(), error.detail);
+                let (records, _) = self.sealed[index].unpack()?;
+                let fields = records.iter().flat_map(|(record, ())| [record.key, record.value]);
+                let bytes: usize = fields.flatten().map(<[u8]>::len).sum();
+                let what = if records.len() == 1 {
+                    "a record".into()
+                } else {
+                    format!("{} records", records.len())
+                };
+                let detail = format!("{what} of {bytes} bytes. {}", error.detail);
                 return Err(Error { detail: detail.trim_end_matches([' ', '.']).into(), ..error });
             }
         }
@@ -217,15 +235,8 @@ impl Queue {
     /// Replaces a batch that exceeds the topic's limit by its two halves, under the same sequence numbers (KIP-126).
     fn split(&mut self, index: usize, compressor: &mut Compressor) -> Result<()> {
         let Some(whole) = self.sealed.remove(index) else { return Ok(()) };
-        let mut records = Batch::<()>::default();
-        if let Next::Batch(batch) = next_batch(&mut &*whole.bytes)? {
-            let plain_bytes =
-                batch.read(&mut Inflater::new(isize::MAX as usize), |record, _| {
-                    records.push(record, ());
-                    ControlFlow::Continue(())
-                })?;
-            self.batch_bytes = self.batch_bytes.min(plain_bytes / 2);
-        }
+        let (records, plain_bytes) = whole.unpack()?;
+        self.batch_bytes = self.batch_bytes.min(plain_bytes / 2);
         let (mut records, mut stamp) = (records.iter(), whole.stamp);
         for (place, count) in [(index, whole.records / 2), (index + 1, whole.records.div_ceil(2))] {
             let mut half = BatchWriter::default();

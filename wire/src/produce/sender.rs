@@ -10,9 +10,9 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
-use millbeck_core::{Batch, LogPosition};
+use millbeck_core::{Batch, LogPosition, TopicPartition};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 
 use super::coordinator::Identity;
 use super::queue::{Queue, REMEMBERED_BATCHES};
@@ -148,14 +148,24 @@ impl Sender {
         let (partitions, ends): (Vec<_>, Vec<_>) = tracked.unzip();
         // An acknowledgement does not say in which epoch the leader wrote, and the metadata's may be an earlier one.
         // The epoch that the leader has now is that one or a later one, which is what a `LogPosition` needs.
-        let asking = list_offsets(&self.cluster, &partitions, LATEST, Isolation::ReadUncommitted);
-        let latest =
-            timeout(EPOCH_PATIENCE, asking).await.ok().and_then(Result::ok).unwrap_or_default();
-        let positions = ends.into_iter().enumerate().map(|(index, offset)| {
-            let leader = latest.get(index).filter(|latest| latest.offset >= offset);
-            LogPosition { offset, leader_epoch: leader.and_then(|latest| latest.leader_epoch) }
-        });
-        Ok(partitions.iter().cloned().zip(positions).collect())
+        let ask = || list_offsets(&self.cluster, &partitions, LATEST, Isolation::ReadUncommitted);
+        let latest = self.cluster.persist(EPOCH_PATIENCE, ask).await.unwrap_or_default();
+        let position = |(index, (partition, offset)): (usize, (&TopicPartition, i64))| match latest
+            .get(index)
+        {
+            Some(latest) if latest.offset < offset => {
+                let detail = format!(
+                    "the log ends at {}, but records up to {offset} were acknowledged",
+                    latest.offset
+                );
+                Err(Error::new(ErrorKind::Truncated, detail).on(partition))
+            }
+            latest => Ok((
+                partition.clone(),
+                LogPosition { offset, leader_epoch: latest.and_then(|it| it.leader_epoch) },
+            )),
+        };
+        partitions.iter().zip(ends).enumerate().map(position).collect()
     }
 
     async fn commit(

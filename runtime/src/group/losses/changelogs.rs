@@ -53,17 +53,24 @@ fn committed_end(
 pub(crate) async fn advance(cluster: &dyn Cluster, known: &mut Ends, written: &Ends) -> Result<()> {
     for (changelog, before) in known {
         let Some(&now) = written.get(changelog) else { continue };
-        let has_new_leader = now.leader_epoch != before.leader_epoch;
-        if now.offset < before.offset
-            || (has_new_leader && cluster.truncation(changelog, *before).await?.is_some())
-        {
+        let mut is_cut = now.offset < before.offset;
+        if now.leader_epoch != before.leader_epoch {
+            // Checking `now` first makes the client look for metadata that has the new epoch.
+            for position in [now, *before] {
+                is_cut |= cluster.truncation(changelog, position).await?.is_some();
+            }
+        }
+        if is_cut {
             let error = Error::new(
                 ErrorKind::Unavailable,
                 "a changelog has been cut short while it was written",
             );
             return Err(error.on_partition(changelog).at_offset(before.offset));
         }
-        *before = now;
+        // An older end with its epoch is better evidence than a newer one without.
+        if now.leader_epoch.is_some() || before.leader_epoch.is_none() {
+            *before = now;
+        }
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::{Answer, Worker};
 use crate::cluster::{Lane, Leader};
 use crate::error::{Error, Result};
 use crate::fetch::inbox::{FeedId, Stock};
-use crate::fetch::reading::{Asked, Place};
+use crate::fetch::reading::{Asked, Place, Verdict};
 use crate::fetch::unpack::Unpacked;
 use crate::settings::Isolation;
 
@@ -123,7 +123,7 @@ impl Worker {
         stock: Stock,
     ) -> Result<Option<(Unpacked, bool)>> {
         let Some(reading) = self.readings.get_mut(&feed) else { return Ok(None) };
-        if !reading.check(&self.cluster, answer, asked)? {
+        if reading.check(&self.cluster, answer, asked)? == Verdict::AskAgain {
             return Ok(None);
         }
         let isolation = self.settings.isolation;

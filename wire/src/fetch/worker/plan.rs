@@ -176,12 +176,16 @@ impl Worker {
         let (state, versions) =
             (self.lanes.entry(lane.clone()).or_default(), request::versions_for(&entries));
         state.busy_since = Some(now);
-        let body = if lane.1 == Lane::Watch {
+        let mut body = if lane.1 == Lane::Watch {
             state.session.next_request(&self.settings, entries, response_bytes)
         } else {
             state.rests_until = (draft.bytes < response_bytes).then_some(now + REST);
             request::immediate(&self.settings, &entries, response_bytes)
         };
+        // Given a rack, a leader would send the reader back to the follower without looking at the position.
+        if feeds.iter().any(|feed| self.readings[feed].needs_leader) {
+            body.rack_id = Default::default();
+        }
         let response = self.cluster.link(&lane.0, lane.1).ask_in(body, versions);
         self.requests
             .push(response.map(move |response| Answer { lane, request, feeds, response }).boxed());

@@ -17,7 +17,7 @@ use millbeck::{
     Record, Result, StoreBuilder, Timestamp, Topic, Topology,
 };
 
-// librdkafka frees on one thread what it allocated on another, which glibc's malloc does slowly.
+// Records are allocated on one thread and freed on another, which glibc's malloc does slowly.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -15,7 +15,7 @@ use futures::{FutureExt, StreamExt};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{FindCoordinatorRequest, MetadataRequest, MetadataResponse};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) use self::metadata::{Leader, Metadata, Route};
 pub(crate) use self::routing::{Refresh, Routing};
@@ -64,6 +64,8 @@ struct Contacts {
     /// The broker to ask first for what any can answer.
     favourite: Option<Address>,
     warned: Option<Instant>,
+    /// How many calls of `persist` have succeeded.
+    successes: u64,
 }
 
 impl Cluster {
@@ -216,33 +218,42 @@ impl Cluster {
         Ok(address)
     }
 
-    /// Repeats `attempt` after errors that are safe to retry, for as long as `patience`.
+    /// Repeats `attempt` after errors that are safe to retry, for as long as `patience`. The time does not count
+    /// while a first attempt waits its turn behind others that succeed, as when a thousand tasks start at once.
     pub async fn persist<T, F: Future<Output = Result<T>>>(
         &self,
         patience: Duration,
         mut attempt: impl FnMut() -> F,
     ) -> Result<T> {
-        let (deadline, mut backoff) = (Instant::now() + patience, self.settings.backoff);
-        let mut failure = Error::unreachable(format_args!("no answer came within {patience:?}"));
-        let attempts = async {
+        let (failure, mut backoff) = (Mutex::new(None), self.settings.backoff);
+        let mut attempts = std::pin::pin!(async {
             loop {
                 match attempt().await {
                     Err(error) if error.is_retriable() => {
                         self.log_retry(&error);
-                        failure = error;
+                        *lock(&failure) = Some(error);
                     }
                     outcome => return outcome,
                 }
                 sleep(backoff.next_pause()).await;
             }
-        };
-        if let Ok(outcome) = timeout_at(deadline, attempts).await {
-            return outcome;
+        });
+        loop {
+            let successes = || lock(&self.contacts).successes;
+            let before = successes();
+            if let Ok(outcome) = timeout(patience, &mut attempts).await {
+                lock(&self.contacts).successes += u64::from(outcome.is_ok());
+                return outcome;
+            }
+            if successes() == before || lock(&failure).is_some() {
+                break;
+            }
         }
         // The broker that was waited for may be gone without a word.
         lock(&self.contacts).coordinators.clear();
         self.metadata().forget_leaders();
         self.ask_another_next();
-        Err(failure)
+        let silence = || Error::unreachable(format_args!("no answer came within {patience:?}"));
+        Err(lock(&failure).take().unwrap_or_else(silence))
     }
 }

@@ -97,7 +97,9 @@ impl Inboxes {
 impl Inbox {
     /// Adds pieces, which may be none. With them the partition has been read up to `position`.
     pub fn push(&mut self, pieces: Vec<Fetched>, position: LogPosition, caught_up: bool) {
-        self.pieces.pop_back_if(|last| last.records.is_empty());
+        if self.pieces.back().is_some_and(|last| last.records.is_empty()) {
+            self.pieces.pop_back();
+        }
         self.pieces.back_mut().into_iter().for_each(|last| last.caught_up = false);
         self.stock.queued += pieces.iter().map(|piece| piece.records.size()).sum::<usize>();
         self.stock.hunger.take_if(|_| !pieces.is_empty());

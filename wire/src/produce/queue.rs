@@ -190,7 +190,10 @@ impl Queue {
             epoch: answer.current_leader.leader_epoch,
         });
         let error = match answer.and_then(first_offset) {
-            Ok(offset) => return Ok(self.acknowledge(cluster, index, offset)),
+            Ok(offset) => {
+                self.acknowledge(cluster, index, offset);
+                return Ok(());
+            }
             Err(error) => error,
         };
         use ResponseError::*;

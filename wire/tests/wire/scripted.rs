@@ -32,8 +32,12 @@ fn body(response: impl Encodable, version: i16) -> Vec<u8> {
 
 /// Names `host` as the only broker.
 fn metadata(host: &'static str, throttle_ms: i32) -> Vec<u8> {
+    metadata_of("topic".into(), host, throttle_ms)
+}
+
+fn metadata_of(topic: String, host: &'static str, throttle_ms: i32) -> Vec<u8> {
     let broker = MetadataResponseBroker::default().with_host(host.into()).with_port(9092);
-    let topic = MetadataResponseTopic::default().with_name(Some(StrBytes::from("topic").into()));
+    let topic = MetadataResponseTopic::default().with_name(Some(StrBytes::from(topic).into()));
     body(
         MetadataResponse::default()
             .with_brokers(vec![broker])
@@ -140,4 +144,17 @@ async fn a_silent_broker_costs_a_moment_and_the_bootstrap_servers_are_asked_agai
     ask(&lookup).await.unwrap();
     assert!(began.elapsed() < Duration::from_secs(1));
     ask(&lookup).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_question_that_waits_behind_many_others_does_not_time_out() {
+    let (began, topics) = (Instant::now(), Mutex::new(0..));
+    let lookup = lookup("a", move |_, correlation| {
+        let topic = topics.lock().unwrap().next().unwrap();
+        frame(correlation, &metadata_of(topic.to_string(), "a", 300))
+    });
+    let questions = (0..500).map(|topic| lookup.partition_counts(vec![topic.to_string()]));
+    let answers = futures::future::try_join_all(questions).await.unwrap();
+    assert!(answers.iter().all(|counts| counts.len() == 1));
+    assert!(began.elapsed() > Settings::new("a", "test").request_timeout * 2);
 }

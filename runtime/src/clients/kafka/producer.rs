@@ -230,7 +230,10 @@ impl Sender {
             }
             // The polling thread may be about to count a line.
             match deliveries.unanswered.all_answered().filter(|&count| count >= self.answered + 2) {
-                Some(count) => return Ok(self.answered = count),
+                Some(count) => {
+                    self.answered = count;
+                    return Ok(());
+                }
                 None => std::thread::sleep(DELIVERY_PAUSE),
             }
         }

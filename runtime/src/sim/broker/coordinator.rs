@@ -136,7 +136,8 @@ impl Broker {
                     .iter()
                     .map(|number| TopicPartition::new(topic.name.as_str(), number.cast_unsigned()))
             });
-            Ok(self.transaction((brokers, store), producer, true)?.partitions.extend(places))
+            self.transaction((brokers, store), producer, true)?.partitions.extend(places);
+            Ok(())
         });
         let results = topics.iter().map(|topic| {
             let result = AddPartitionsToTxnPartitionResult::default()
@@ -157,7 +158,8 @@ impl Broker {
                 (&request.transactional_id, request.producer_epoch),
                 true,
             )?;
-            Ok(transaction.group = request.group_id.to_string())
+            transaction.group = request.group_id.to_string();
+            Ok(())
         });
         AddOffsetsToTxnResponse::default().with_error_code(code_of(&added))
     }
@@ -194,7 +196,8 @@ impl Broker {
                 return Err(ResponseError::InvalidTxnState);
             }
             transaction.group = request.group_id.to_string();
-            Ok(transaction.offsets.extend(offsets))
+            transaction.offsets.extend(offsets);
+            Ok(())
         });
         let results = request.topics.iter().map(|topic| {
             let result =
@@ -253,7 +256,8 @@ impl Broker {
                 request.generation_id_or_member_epoch,
             )?;
             self.note_commit(&offsets);
-            Ok(store.group(&request.group_id).offsets.extend(offsets))
+            store.group(&request.group_id).offsets.extend(offsets);
+            Ok(())
         });
         let results = request.topics.iter().map(|topic| {
             let result =

@@ -154,7 +154,7 @@ fn sources_read_lists_and_patterns_and_sinks_choose_topics() {
 }
 
 #[test]
-fn timestamp_0_survives_a_repartition_and_leaves_as_1() {
+fn timestamp_0_survives_a_repartition_and_a_sink() {
     let mut builder = Topology::builder();
     let source = builder.source("in", Utf8, Utf8);
     let moved = builder.repartition("moved", source, Utf8, Utf8);
@@ -167,5 +167,5 @@ fn timestamp_0_survives_a_repartition_and_leaves_as_1() {
     [0, 1].into_iter().for_each(|time| {
         driver.pipe(&topic("in"), Record::new("k".into(), String::new(), at(time))).unwrap()
     });
-    assert_eq!(driver.read(&topic("out")).unwrap(), [text("k", "0", 1), text("k", "1", 1)]);
+    assert_eq!(driver.read(&topic("out")).unwrap(), [text("k", "0", 0), text("k", "1", 1)]);
 }

@@ -1,7 +1,7 @@
 //! One instance of an application, on the real runtime and a simulated machine. It runs only during a
 //! *tick*, one step of simulated time.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -101,22 +101,32 @@ impl Process {
 
     /// Makes the tasks and standbys compare their stores with their changelogs or source topics, in the
     /// next ticks. A store must hold exactly the records before its mark, the offset that it records as
-    /// reached. If the application is `drained`, an active task's store must reflect the whole log.
-    pub fn compare_stores(&self, drained: bool) {
+    /// reached. `lagging` counts each active task until its stores are seen to reflect their whole logs.
+    pub fn compare_stores(&self, lagging: Option<&Arc<AtomicUsize>>) {
         let Some(handle) = self.handle() else { return };
         for role in [Role::Active, Role::Standby] {
             for task in handle.stores.live_tasks.live(role) {
                 let (handle, world) = (handle.clone(), self.host.link.world.clone());
+                let lagging = lagging.filter(|_| role == Role::Active).cloned();
+                if let Some(lagging) = &lagging {
+                    lagging.fetch_add(1, Ordering::Relaxed);
+                }
                 let compare = move |view: TaskView<'_>| {
-                    for store in &view.state.stores {
-                        // A read error from the disk does not count as a difference.
-                        if differs(&world, store, drained && role == Role::Active).unwrap_or(false)
-                        {
-                            let name = &store.spec().name;
-                            world.note_violation(format!(
-                                "{name:?} of {role:?} {task} was not as its log"
-                            ));
-                        }
+                    // A read error from the disk does not count as a difference.
+                    let first_that_differs = |whole| {
+                        let mut stores = view.state.stores.iter();
+                        stores.find(|store| differs(&world, store, whole).unwrap_or(false))
+                    };
+                    if let Some(store) = first_that_differs(false) {
+                        let name = &store.spec().name;
+                        world.note_violation(format!(
+                            "{name:?} of {role:?} {task} was not as its log"
+                        ));
+                    }
+                    if let Some(lagging) = lagging
+                        && first_that_differs(true).is_none()
+                    {
+                        lagging.fetch_sub(1, Ordering::Relaxed);
                     }
                 };
                 self.runtime.spawn(async move {

@@ -1,5 +1,7 @@
 //! One seed of the bank: its faults, the calm after them, and the checks.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -19,6 +21,8 @@ const STORM: Duration = Duration::from_secs(10);
 const TRANSFERS: u64 = 150;
 /// Once the faults are over.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// Long enough for a request to time out, and for a rebalance after it.
+const LONGEST_LAG: Duration = Duration::from_secs(15);
 const INPUTS: [&str; 3] = ["accounts", "transfers", "bank-legs-repartition"];
 
 impl Run {
@@ -31,8 +35,23 @@ impl Run {
         self.is_calm() && self.world.is_drained(ID, &INPUTS, fenced)
     }
 
-    fn compare_stores(&self, drained: bool) {
-        self.machines.iter().flat_map(|it| &it.process).for_each(|it| it.compare_stores(drained));
+    fn compare_stores(&self, lagging: Option<&Arc<AtomicUsize>>) {
+        self.machines.iter().flat_map(|it| &it.process).for_each(|it| it.compare_stores(lagging));
+    }
+
+    /// Waits until every active store reflects its whole log. An instance that has lost the answer to its last
+    /// commit lags until that request times out, and so does one that has yet to learn of its eviction.
+    fn await_whole_stores(&mut self) -> Result<()> {
+        let deadline = self.world.elapsed() + LONGEST_LAG;
+        loop {
+            let (lagging, was_settled) = (Arc::default(), self.is_settled(true));
+            self.compare_stores(Some(&lagging));
+            (0..10).try_for_each(|_| self.tick())?;
+            if was_settled && lagging.load(Ordering::Relaxed) == 0 {
+                return Ok(());
+            }
+            ensure!(self.world.elapsed() < deadline, "an active store stayed behind its log");
+        }
     }
 
     fn audit(&self, ledger: Ledger) -> Result<Findings> {
@@ -89,7 +108,7 @@ fn run_with(seed: u64, has_losses: bool) -> Result<Summary> {
             losses.undo_if_due(&run)?;
             losses.strike_at_random(&mut run, &mut dice)?;
         } else if fenced && dice.random_bool(0.004) {
-            run.compare_stores(false);
+            run.compare_stores(None);
         }
     }
     while !(losses.is_over() && run.is_settled(fenced)) {
@@ -101,10 +120,7 @@ fn run_with(seed: u64, has_losses: bool) -> Result<Summary> {
         run.tick()?;
     }
     if fenced {
-        // The last commit's answer may be on its way.
-        (0..10).try_for_each(|_| run.tick())?;
-        run.compare_stores(run.is_settled(fenced));
-        run.tick()?;
+        run.await_whole_stores()?;
     }
 
     let mut violations = run.world.violations();

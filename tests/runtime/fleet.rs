@@ -16,7 +16,7 @@ use rdkafka::producer::{BaseProducer, Producer};
 use serde::Deserialize;
 
 use crate::bed::*;
-use crate::kafka::{offsets, send};
+use crate::kafka::{ask_coordinator, committed_offsets, offsets, send};
 use crate::process::{Process, example};
 
 const TASKS: usize = 6;
@@ -124,7 +124,7 @@ impl Fleet {
         let (observer, input) = (self.bed.broker().consumer(&self.bed.id), self.bed.name("in"));
         until(async || {
             let wanted = offsets(&input, TASKS as i32, Offset::Invalid);
-            let committed = observer.committed_offsets(wanted, PATIENCE).unwrap();
+            let committed = committed_offsets(&observer, &wanted);
             let committed =
                 committed.elements().into_iter().map(|it| it.offset().to_raw().unwrap());
             committed.sum::<i64>() >= records
@@ -135,7 +135,7 @@ impl Fleet {
     /// The one that is assigned the control topic.
     fn leader(&self) -> &'static str {
         let observer = self.bed.broker().consumer("observer");
-        let groups = observer.fetch_group_list(Some(&self.bed.id), PATIENCE).unwrap();
+        let groups = ask_coordinator(|| observer.fetch_group_list(Some(&self.bed.id), PATIENCE));
         let mut members = groups.groups()[0].members().iter();
         let leader = members
             .find(|it| String::from_utf8_lossy(it.assignment().unwrap()).contains("-control"))

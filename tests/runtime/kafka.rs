@@ -1,7 +1,7 @@
 //! A test's own view of a real broker. It shares no code with the runtime's client.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use millbeck::{Headers, Record, Timestamp};
 use rdkafka::admin::{
@@ -9,7 +9,7 @@ use rdkafka::admin::{
 };
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::{Header, Headers as _, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
@@ -33,6 +33,27 @@ pub fn offsets(topic: &str, partitions: i32, offset: Offset) -> TopicPartitionLi
     list.add_partition_range(topic, 0, partitions - 1);
     list.set_all_offsets(offset).unwrap();
     list
+}
+
+/// Asks again while a broker that has just started is still finding or loading the group's coordinator.
+pub fn ask_coordinator<T>(ask: impl Fn() -> KafkaResult<T>) -> T {
+    use RDKafkaErrorCode::{CoordinatorLoadInProgress, CoordinatorNotAvailable, NotCoordinator};
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let answer = ask();
+        match answer.as_ref().err().and_then(KafkaError::rdkafka_error_code) {
+            Some(NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress)
+                if Instant::now() < deadline => {}
+            _ => return answer.unwrap(),
+        }
+    }
+}
+
+pub fn committed_offsets(
+    consumer: &BaseConsumer,
+    wanted: &TopicPartitionList,
+) -> TopicPartitionList {
+    ask_coordinator(|| consumer.committed_offsets(wanted.clone(), PATIENCE))
 }
 
 pub fn partition_count(consumer: &BaseConsumer, topic: &str) -> i32 {
@@ -197,7 +218,7 @@ impl Kafka {
     /// The offset and metadata for partition 0.
     pub async fn committed(&self, group: &str, topic: &str) -> (Option<i64>, String) {
         let (consumer, wanted) = (self.consumer(group), offsets(topic, 1, Offset::Invalid));
-        let list = blocking(move || consumer.committed_offsets(wanted, PATIENCE).unwrap()).await;
+        let list = blocking(move || committed_offsets(&consumer, &wanted)).await;
         let entry = &list.elements()[0];
         (entry.offset().to_raw().filter(|&offset| offset >= 0), entry.metadata().to_owned())
     }

@@ -12,7 +12,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use crate::bed::*;
-use crate::kafka::{blocking, offsets};
+use crate::kafka::{ask_coordinator, blocking, committed_offsets, offsets};
 use crate::process::{Process, example};
 
 /// Input's part of the default budget.
@@ -95,9 +95,9 @@ impl Reader {
             let (observer, group) = (observer.clone(), self.bed.id.clone());
             let wanted = offsets(&self.topic, partitions, Offset::Invalid);
             let (members, done) = blocking(move || {
-                let groups = observer.fetch_group_list(Some(&group), PATIENCE).unwrap();
+                let groups = ask_coordinator(|| observer.fetch_group_list(Some(&group), PATIENCE));
                 let members = groups.groups().iter().flat_map(|group| group.members());
-                let committed = observer.committed_offsets(wanted, PATIENCE).unwrap();
+                let committed = committed_offsets(&observer, &wanted);
                 let offsets = committed.elements().into_iter().flat_map(|it| it.offset().to_raw());
                 let done = offsets.map(|offset| offset.clamp(0, records as i64)).sum();
                 (Vec::from_iter(members.map(|member| member.id().to_owned())), done)

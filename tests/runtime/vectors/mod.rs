@@ -10,12 +10,11 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use millbeck::{Config, ConfigBuilder, Guarantee, Record, Timestamp, Topology};
 use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, ResourceSpecifier};
-use rdkafka::consumer::Consumer;
 use rdkafka::{Offset, TopicPartitionList};
 use serde_json::{Value, json};
 
 use crate::bed::*;
-use crate::kafka::{Raw, blocking};
+use crate::kafka::{Raw, blocking, committed_offsets};
 use crate::topologies::*;
 
 /// Stands for the time of writing, where Java gives a record that.
@@ -182,8 +181,7 @@ impl Scenario {
             let (topic, partition) =
                 (self.ours(text(&javas["topic"])), javas["partition"].as_u64().unwrap() as usize);
             wanted.add_partition(&topic, partition as i32);
-            let found =
-                blocking(move || consumer.committed_offsets(wanted, PATIENCE).unwrap()).await;
+            let found = blocking(move || committed_offsets(&consumer, &wanted)).await;
             let ours = &found.elements()[0];
             let ((time, memos), (mut javas_time, javas_memos)) =
                 (metadata(ours.metadata()), metadata(text(&javas["metadata"])));

@@ -70,7 +70,7 @@ pub(crate) fn highest(memos: &Remembered, name: &str) -> Option<i64> {
 }
 
 /// The first of `memos`, for as long as an offset's metadata has room for them.
-pub fn as_many_as_fit(memos: impl Iterator<Item = (Arc<str>, i64)>) -> Remembered {
+pub(crate) fn as_many_as_fit(memos: impl Iterator<Item = (Arc<str>, i64)>) -> Remembered {
     let mut bytes = 0;
     let fits = |(name, _): &(Arc<str>, i64)| {
         bytes += name.len() + ENTRY_BYTES;

@@ -166,6 +166,18 @@ pub(crate) trait Cluster: Send + Sync {
         self.extent(partition).await
     }
 
+    /// The extent of a partition that is known to have reached `position`, and its
+    /// [`truncation`](Self::truncation).
+    async fn extent_since(
+        &self,
+        partition: &TopicPartition,
+        position: LogPosition,
+    ) -> Result<(Range<i64>, Option<i64>)> {
+        let truncation = self.truncation(partition, position).await?;
+        let extent = self.extent_reaching(partition, truncation.unwrap_or(position.offset)).await?;
+        Ok((extent, truncation))
+    }
+
     /// The offset at which a partition's log was cut short, if it has lost records before `position`. The log may
     /// have grown past that position again. A client without leader epochs cannot tell, and gives `None`.
     async fn truncation(

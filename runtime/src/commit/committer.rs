@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millbeck_core::{Batch, Error, TaskId, TopicPartition};
-use millbeck_processor::task::{CommitBatch, Position, Remembered, TopicOutput, as_many_as_fit};
+use millbeck_processor::task::{CommitBatch, Position, Remembered, TopicOutput, with_more_memos};
 use millbeck_stores::Logged;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep_until};
@@ -381,7 +381,7 @@ impl Committer {
             };
             losses::changelogs::advance(&*app.cluster, changelogs, ends).await?;
             let of_changelogs = losses::changelogs::memos(&app.topics.borrow(), changelogs);
-            let memos = as_many_as_fit(memos.iter().cloned().chain(of_changelogs));
+            let memos = with_more_memos(memos, of_changelogs);
             offsets.extend(
                 positions.iter().map(|(at, it)| (at.clone(), offsets::encode(*it, &memos))),
             );

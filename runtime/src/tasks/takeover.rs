@@ -152,9 +152,7 @@ impl Takeover<'_> {
             let memos = committed.as_ref().map(offsets::memos).unwrap_or_default();
             let committed = committed.as_ref().map(offsets::decode);
             let mut position = committed.unwrap_or_default();
-            let truncation = cluster.truncation(&partition, position.in_log()).await?;
-            let extent =
-                cluster.extent_reaching(&partition, truncation.unwrap_or(position.offset)).await?;
+            let (extent, truncation) = cluster.extent_since(&partition, position.in_log()).await?;
             let in_range = |offset: &i64| (extent.start..=extent.end).contains(offset);
             let committed = committed.map(|it| it.offset);
             let chosen =

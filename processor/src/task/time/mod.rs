@@ -35,7 +35,7 @@ mod watermarks;
 use millbeck_core::{Timestamp, TopicPartition};
 use millbeck_stores::Now;
 
-pub use self::report::{TimeReport, WriterProgress};
+pub use self::report::{TimeReport, WriterProgress, with_more_memos};
 use super::Task;
 use super::input::Input;
 use super::upstream::InputLook;

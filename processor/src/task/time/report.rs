@@ -18,7 +18,7 @@ use crate::flow::time::committed::{Kind, short_name};
 use crate::flow::time::marks::NodeTime;
 use crate::flow::time::{NodeClock, OperatorClock};
 use crate::flow::{Env, Failure, Halted};
-use crate::memos::{Remembered, highest};
+use crate::memos::{Remembered, as_many_as_fit, highest};
 use crate::punctuation::Clock;
 use crate::task::Task;
 
@@ -95,6 +95,17 @@ impl TimeReport {
 /// not found once the input has other writers.
 fn future_watermark_prefix(input: &TopicPartition, writers: u32) -> String {
     short_name(Kind::FutureWatermark, &format!("{} {writers}", input.topic)) + " "
+}
+
+/// The `memos` of a commit batch with `more`, as far as there is room. The task's hints, on which no result
+/// depends, are the first to give way.
+pub fn with_more_memos(memos: &Remembered, more: Remembered) -> Remembered {
+    let is_hint = |(name, _): &(Arc<str>, i64)| {
+        name.starts_with(HELD_BY)
+            || name.as_bytes().starts_with(&[b'~', Kind::FutureWatermark as u8])
+    };
+    let (hints, needed): (Vec<_>, Vec<_>) = memos.iter().cloned().partition(is_hint);
+    as_many_as_fit(needed.into_iter().chain(more).chain(hints))
 }
 
 fn no_room(cause: anyhow::Error) -> Error {
@@ -243,4 +254,15 @@ impl Task {
         }
         Ok(memos)
     }
+}
+
+#[test]
+fn hints_that_fill_the_metadata_give_way_to_more_memos() {
+    let prefix = future_watermark_prefix(&TopicPartition::new("orders", 0), 1);
+    let hints = (0..500).map(|offset| (format!("{prefix}{offset}").into(), offset));
+    let (needed, more) = (("needed".into(), 1), ("a name longer than that of any hint".into(), 2));
+    let full = as_many_as_fit(std::iter::once(needed.clone()).chain(hints));
+    let all = with_more_memos(&full, vec![more.clone()]);
+    assert_eq!(all[..2], [needed, more]);
+    assert!(all.len() <= full.len() && all[2..] == full[1..all.len() - 1]);
 }

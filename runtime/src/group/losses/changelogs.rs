@@ -86,9 +86,7 @@ pub(crate) async fn checked_extent(
     memos: &Remembered,
 ) -> Result<Range<i64>> {
     let committed = committed_end(topics, changelog, memos).unwrap_or_default();
-    let truncation = app.cluster.truncation(changelog, committed).await?;
-    let extent =
-        app.cluster.extent_reaching(changelog, truncation.unwrap_or(committed.offset)).await?;
+    let (extent, truncation) = app.cluster.extent_since(changelog, committed).await?;
     let end = truncation.unwrap_or(extent.end);
     if end >= committed.offset {
         return Ok(extent);

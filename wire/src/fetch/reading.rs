@@ -9,6 +9,7 @@ use kafka_protocol::messages::fetch_response::{EpochEndOffset, PartitionData};
 use millbeck_core::{LogPosition, TopicPartition};
 use tokio::time::Instant;
 
+use super::inbox::Stock;
 use super::unpack::{Forecast, Unpacked};
 use crate::cluster::{Cluster, Leader, Route, Routing};
 use crate::error::{Error, ErrorKind, Result};
@@ -52,6 +53,8 @@ pub(super) struct Reading {
     /// The position after the last record in the partition's inbox.
     pub position: LogPosition,
     pub place: Place,
+    /// How full the partition's inbox was when the worker last looked.
+    pub stock: Stock,
     pub forecast: Forecast,
     pub asked: Option<Asked>,
     pub last_answer: Instant,
@@ -69,6 +72,7 @@ impl Reading {
             routing: Routing::new(cluster, partition),
             position,
             place: Place::Unknown,
+            stock: Stock::default(),
             forecast: Forecast::default(),
             asked: None,
             last_answer: Instant::now(),

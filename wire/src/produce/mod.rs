@@ -11,6 +11,7 @@ mod coordinator;
 mod queue;
 mod queues;
 mod sender;
+mod spares;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};

@@ -13,6 +13,7 @@ use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use millbeck_core::Batch;
 use tokio::time::Instant;
 
+use super::spares::Spares;
 use crate::cluster::{Cluster, Leader, Routing};
 use crate::error::{Error, Result};
 use crate::records::{BatchWriter, Compressor, Inflater, Next, Stamp, next_batch};
@@ -177,7 +178,7 @@ impl Queue {
         cluster: &Cluster,
         sequence: i32,
         answer: Result<&PartitionProduceResponse>,
-        compressor: &mut Compressor,
+        (compressor, spares): (&mut Compressor, &mut Spares),
     ) -> Result<()> {
         let index = self.sealed.iter().position(|batch| batch.stamp.sequence == sequence);
         let Some((index, Progress::InFlight { is_oldest, leader })) = index.map(|index| {
@@ -191,7 +192,7 @@ impl Queue {
         });
         let error = match answer.and_then(first_offset) {
             Ok(offset) => {
-                self.acknowledge(cluster, index, offset);
+                self.acknowledge(cluster, index, offset, spares);
                 return Ok(());
             }
             Err(error) => error,
@@ -223,7 +224,13 @@ impl Queue {
         Ok(())
     }
 
-    fn acknowledge(&mut self, cluster: &Cluster, index: usize, offset: Option<i64>) {
+    fn acknowledge(
+        &mut self,
+        cluster: &Cluster,
+        index: usize,
+        offset: Option<i64>,
+        spares: &mut Spares,
+    ) {
         self.sealed[index].progress = Progress::Acknowledged(offset);
         self.is_known = true;
         self.routing.note_success(cluster);
@@ -231,7 +238,7 @@ impl Queue {
             self.sealed.front()
         {
             self.end = offset.and_then(|offset| offset.checked_add(records as i64)).or(self.end);
-            self.sealed.pop_front();
+            self.sealed.pop_front().into_iter().for_each(|batch| spares.keep(batch.bytes));
         }
     }
 

@@ -7,6 +7,7 @@ use millbeck_core::{Batch, TopicPartition};
 
 use super::ProduceSettings;
 use super::queue::Queue;
+use super::spares::Spares;
 use crate::cluster::{Cluster, Routing};
 use crate::error::Result;
 use crate::records::{Compressor, Stamp};
@@ -18,6 +19,7 @@ pub(super) struct Queues {
     /// In the order in which they were first written. A queue keeps its index.
     pub all: Vec<Queue>,
     pub compressor: Compressor,
+    pub spares: Spares,
     /// For each topic, the index in `all` of each partition's queue.
     indices: BTreeMap<Arc<str>, Vec<Option<u32>>>,
     batch_bytes: usize,
@@ -29,6 +31,7 @@ impl Queues {
         Self {
             all: Vec::new(),
             compressor: Compressor::new(settings.compression),
+            spares: Spares::new(settings.allowance / 4),
             indices: BTreeMap::new(),
             batch_bytes: settings.batch_bytes,
             stretch_bytes: STRETCH_BYTES.min(settings.allowance / 2),
@@ -36,7 +39,7 @@ impl Queues {
     }
 
     pub fn memory(&self) -> usize {
-        self.all.iter().map(Queue::memory).sum()
+        self.all.iter().map(Queue::memory).sum::<usize>() + self.spares.memory()
     }
 
     /// Makes every open batch go out as soon as it can.
@@ -68,6 +71,7 @@ impl Queues {
             };
             let queue = &mut self.all[index];
             let capacity = queue.open.capacity();
+            queue.open.reuse(|bytes| self.spares.take(bytes));
             if !queue.open.push(&record, queue.batch_bytes) {
                 queue.seal(&mut self.compressor)?;
                 continue;

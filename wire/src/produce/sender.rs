@@ -233,8 +233,8 @@ impl Sender {
                     let left_out = || Error::unreachable("a response leaves a partition out");
                     response.as_ref().err().cloned().unwrap_or_else(left_out)
                 });
-            let noted =
-                queue.note_outcome(&self.cluster, sequence, answer, &mut self.queues.compressor);
+            let tools = (&mut self.queues.compressor, &mut self.queues.spares);
+            let noted = queue.note_outcome(&self.cluster, sequence, answer, tools);
             noted.map_err(|error| error.on(&at))?;
         }
         Ok(())

@@ -88,13 +88,22 @@ impl BatchWriter {
         self.bytes.capacity()
     }
 
+    /// Lets an empty writer begin its next batch in the buffer that `find` gives for the expected size.
+    #[inline]
+    pub fn reuse(&mut self, find: impl FnOnce(usize) -> Vec<u8>) {
+        if self.count == 0 {
+            self.bytes = find(self.expected_bytes);
+        }
+    }
+
     /// Adds a record, unless the batch would then exceed `limit` bytes before compression. The first record
     /// is always added. Returns whether this one was.
     #[inline]
     pub fn push(&mut self, record: &RawRecord<'_>, limit: usize) -> bool {
         let timestamp = record.timestamp.as_millis();
         if self.count == 0 {
-            self.bytes = Vec::with_capacity(self.expected_bytes);
+            self.bytes.clear();
+            self.bytes.reserve_exact(self.expected_bytes);
             self.bytes.resize(HEADER_BYTES, 0);
             (self.first_timestamp, self.max_timestamp) = (timestamp, timestamp);
         }

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::{Answer, Worker};
 use crate::cluster::{Lane, Leader};
 use crate::error::{Error, Result};
-use crate::fetch::inbox::{FeedId, Stock};
+use crate::fetch::inbox::FeedId;
 use crate::fetch::reading::{Asked, Place, Verdict};
 use crate::fetch::unpack::Unpacked;
 use crate::settings::Isolation;
@@ -26,7 +26,8 @@ impl Worker {
         if lane.1 == Lane::Watch {
             state.session.note(response.as_ref().ok());
         }
-        let ((stocks, _), now) = (self.take_stock(), Instant::now());
+        self.take_stock();
+        let now = Instant::now();
         let current = feeds.into_iter().filter_map(|feed| {
             let reading = self.readings.get_mut(&feed)?;
             let asked = reading.asked.take_if(|asked| asked.request == request)?;
@@ -35,7 +36,7 @@ impl Worker {
         });
         let asked = Vec::from_iter(current);
         match response.and_then(|it| Error::check(it.error_code).map(|()| it)) {
-            Ok(response) => self.distribute(&response, (asked, lane.1), &stocks),
+            Ok(response) => self.distribute(&response, asked, lane.1),
             Err(error) => {
                 asked.iter().for_each(|(feed, asked)| self.note_failure(*feed, asked, &error))
             }
@@ -58,12 +59,7 @@ impl Worker {
         }
     }
 
-    fn distribute(
-        &mut self,
-        response: &FetchResponse,
-        (asked, lane): (Vec<(FeedId, Asked)>, Lane),
-        stocks: &BTreeMap<FeedId, Stock>,
-    ) {
+    fn distribute(&mut self, response: &FetchResponse, asked: Vec<(FeedId, Asked)>, lane: Lane) {
         for broker in &response.node_endpoints {
             self.cluster.metadata().note_broker(*broker.node_id, &broker.host, broker.port);
         }
@@ -93,7 +89,7 @@ impl Worker {
                 }
                 continue;
             };
-            match self.unpack(feed, (answer, &asked), stocks[&feed]) {
+            match self.unpack(feed, answer, &asked) {
                 Ok(Some((unpacked, caught_up))) => {
                     failures.extend(unpacked.failure.map(|error| (feed, error)));
                     deliveries.push((feed, unpacked.pieces, unpacked.position, caught_up));
@@ -119,14 +115,14 @@ impl Worker {
     fn unpack(
         &mut self,
         feed: FeedId,
-        (answer, asked): (&PartitionData, &Asked),
-        stock: Stock,
+        answer: &PartitionData,
+        asked: &Asked,
     ) -> Result<Option<(Unpacked, bool)>> {
         let Some(reading) = self.readings.get_mut(&feed) else { return Ok(None) };
         if reading.check(&self.cluster, answer, asked)? == Verdict::AskAgain {
             return Ok(None);
         }
-        let isolation = self.settings.isolation;
+        let (isolation, stock) = (self.settings.isolation, reading.stock);
         let aborted =
             answer.aborted_transactions.as_ref().filter(|_| isolation == Isolation::ReadCommitted);
         let fetched =

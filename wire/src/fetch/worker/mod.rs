@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::FetchSettings;
 use super::budget::Budget;
-use super::inbox::{FeedId, Inboxes, State, Stock};
+use super::inbox::{FeedId, Inboxes, State};
 use super::reading::Reading;
 use super::request::Session;
 use super::unpack::Unpacker;
@@ -108,20 +108,28 @@ impl Worker {
         !is_closed
     }
 
-    /// Brings the budget up to date, and forgets the feeds that have been dropped. Returns how full each inbox
-    /// is, and the count of repayments to the budget's pool.
-    fn take_stock(&mut self) -> (BTreeMap<FeedId, Stock>, u64) {
+    /// Notes how full each inbox is, brings the budget up to date, and forgets the feeds that have been dropped.
+    /// Returns the count of repayments to the budget's pool.
+    fn take_stock(&mut self) -> u64 {
         let mut state = self.inboxes.lock();
         let State { by_feed, repayments, .. } = &*state;
         let (stocks, repayments) =
             (Vec::from_iter(by_feed.iter().map(|(&feed, it)| (feed, it.stock))), *repayments);
         state.share = self.budget.share;
         drop(state);
-        let stocks = BTreeMap::from_iter(stocks);
-        self.readings.retain(|feed, _| stocks.contains_key(feed));
-        let promised = self.readings.values().filter_map(|it| it.asked.as_ref()).map(|it| it.loan);
-        self.budget.take_stock(stocks.values().copied(), promised.sum());
-        (stocks, repayments)
+        // Both are in the order of their feeds.
+        let (mut inboxes, mut promised) = (stocks.iter().peekable(), 0);
+        self.readings.retain(|feed, reading| {
+            while inboxes.next_if(|(other, _)| other < feed).is_some() {}
+            let Some(&(_, stock)) = inboxes.next_if(|(other, _)| other == feed) else {
+                return false;
+            };
+            reading.stock = stock;
+            promised += reading.asked.as_ref().map_or(0, |asked| asked.loan);
+            true
+        });
+        self.budget.take_stock(stocks.iter().map(|&(_, stock)| stock), promised);
+        repayments
     }
 
     fn reroute_all(&mut self, failure: Option<Error>) {

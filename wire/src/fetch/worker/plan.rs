@@ -3,7 +3,6 @@
 //! A partition that has caught up is *watched*: it is in a request that waits at the broker for new records.
 //! The others are fetched as far as the `Budget` grants them memory, the hungriest first.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +12,10 @@ use tokio::time::Instant;
 use super::{Answer, LaneId, Worker};
 use crate::cluster::Lane;
 use crate::fetch::budget::Grant;
-use crate::fetch::inbox::{FeedId, Stock};
+use crate::fetch::inbox::FeedId;
 use crate::fetch::reading::{Asked, Place, Reading};
 use crate::fetch::request;
+use crate::settings::Address;
 
 /// A waiting request cannot be given another partition. Until it returns, one that has caught up since is
 /// fetched this often on the other lane.
@@ -39,54 +39,76 @@ struct Part {
     loan: usize,
 }
 
-#[derive(Default)]
+/// A partition that could be fetched now. The hungriest sorts first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    hunger: u64,
+    held_bytes: usize,
+    feed: FeedId,
+    /// An index into the brokers' `Drafts`.
+    broker: usize,
+    lane: Lane,
+    is_behind: bool,
+}
+
+/// The next request on one lane.
 struct Draft {
+    /// When it may be sent, or `None` while another is under way.
+    earliest: Option<Instant>,
     parts: Vec<Part>,
     bytes: usize,
 }
 
+/// The next requests to one broker.
+struct Drafts {
+    address: Arc<Address>,
+    records: Draft,
+    watch: Draft,
+}
+
+impl Drafts {
+    fn on(&mut self, lane: Lane) -> &mut Draft {
+        if lane == Lane::Watch { &mut self.watch } else { &mut self.records }
+    }
+}
+
 impl Worker {
     pub(super) fn plan(&mut self) -> Waits {
-        let (now, (stocks, repayments)) = (Instant::now(), self.take_stock());
+        let (now, repayments) = (Instant::now(), self.take_stock());
         let mut waits = Waits { until: now + self.settings.metadata_max_age, for_room: false };
         self.refresh_if_due(now, &mut waits);
-        let (mut candidates, brokers) = self.candidates(now, &mut waits);
-        candidates.sort_by_key(|(feed, _)| {
-            (stocks[feed].hunger.unwrap_or(u64::MAX), stocks[feed].held())
-        });
+        let (mut candidates, mut drafts) = self.candidates(now, &mut waits);
+        candidates.sort_unstable();
         let response_bytes =
-            self.budget.response_bytes(brokers).min(self.settings.max_response_bytes);
-
-        let mut drafts = BTreeMap::<LaneId, Draft>::new();
-        for (feed, lane) in candidates {
-            let (reading, draft) = (&self.readings[&feed], drafts.entry(lane).or_default());
+            self.budget.response_bytes(drafts.len()).min(self.settings.max_response_bytes);
+        for Candidate { feed, broker, lane, is_behind, .. } in candidates {
+            let draft = drafts[broker].on(lane);
             // Only a partition that is known to have records takes up room in the response.
-            if reading.place == Place::Behind && draft.bytes >= response_bytes {
+            if is_behind && draft.bytes >= response_bytes {
                 continue;
             }
-            match self.part_for(feed, stocks[&feed], response_bytes) {
+            match self.part_for(feed, response_bytes) {
                 Some(part) => {
-                    draft.bytes += if self.readings[&feed].place == Place::Behind {
-                        part.max_bytes
-                    } else {
-                        0
-                    };
+                    draft.bytes += if is_behind { part.max_bytes } else { 0 };
                     draft.parts.push(part);
                 }
                 None => waits.for_room = true,
             }
         }
-        for (lane, draft) in drafts.into_iter().filter(|(_, draft)| !draft.parts.is_empty()) {
-            self.send(lane, draft, response_bytes);
-            waits.until = waits.until.min(now + self.settings.max_wait + OVERDUE);
+        for Drafts { address, records, watch } in drafts {
+            let lanes = [(Lane::Records, records), (Lane::Watch, watch)];
+            for (lane, draft) in lanes.into_iter().filter(|(_, draft)| !draft.parts.is_empty()) {
+                self.send((address.clone(), lane), draft, response_bytes);
+                waits.until = waits.until.min(now + self.settings.max_wait + OVERDUE);
+            }
         }
-        let needs_loan = |(feed, reading): (&FeedId, &Reading)| {
+        let needs_loan = |reading: &Reading| {
             let is_waiting = reading.place == Place::Behind && reading.asked.is_none();
             is_waiting
-                && stocks[feed].hunger.is_some()
+                && reading.stock.hunger.is_some()
                 && reading.next_batch_memory() > self.budget.share
         };
-        let is_starving = self.budget.is_exhausted() && self.readings.iter().any(needs_loan);
+        let is_starving = self.budget.is_exhausted() && self.readings.values().any(needs_loan);
         if let Some(stalled) = self.budget.stall_time(is_starving, repayments) {
             waits.until = waits.until.min(stalled);
             if stalled <= now {
@@ -115,36 +137,57 @@ impl Worker {
         }
     }
 
-    /// The partitions that could be fetched now, each with its lane, and the number of brokers that are read from.
-    fn candidates(&self, now: Instant, waits: &mut Waits) -> (Vec<(FeedId, LaneId)>, usize) {
-        let (mut candidates, mut brokers) = (Vec::new(), BTreeSet::new());
+    /// The partitions that could be fetched now, and empty drafts for each broker that is read from.
+    fn candidates(&self, now: Instant, waits: &mut Waits) -> (Vec<Candidate>, Vec<Drafts>) {
+        let (mut candidates, mut brokers) = (Vec::new(), Vec::<Drafts>::new());
         for (&feed, reading) in &self.readings {
             let Some(source) = reading.source(now) else { continue };
-            brokers.insert(source);
+            let broker = brokers.iter().position(|it| it.address == *source).unwrap_or_else(|| {
+                brokers.push(self.empty_drafts(source, now));
+                brokers.len() - 1
+            });
             // A request to a broker that has lost the partition is not waited for.
             if reading.asked.as_ref().is_some_and(|asked| asked.address == *source) {
                 continue;
             }
-            let state = |lane| self.lanes.get(&(source.clone(), lane));
-            let is_free = |lane| state(lane).is_none_or(|state| state.busy_since.is_none());
-            let (lane, earliest) = match reading.place {
-                Place::CaughtUp if is_free(Lane::Watch) => (Lane::Watch, now),
-                _ if !is_free(Lane::Records) => continue,
-                Place::CaughtUp => (Lane::Records, reading.last_answer + POLL_INTERVAL),
-                Place::Behind | Place::Unknown => (Lane::Records, now),
+            let Drafts { records, watch, .. } = &brokers[broker];
+            let (lane, earliest) = match (reading.place, watch.earliest, records.earliest) {
+                (Place::CaughtUp, Some(earliest), _) => (Lane::Watch, earliest),
+                (_, _, None) => continue,
+                (Place::CaughtUp, _, Some(earliest)) => {
+                    (Lane::Records, earliest.max(reading.last_answer + POLL_INTERVAL))
+                }
+                (Place::Behind | Place::Unknown, _, Some(earliest)) => (Lane::Records, earliest),
             };
-            let rest = state(lane).and_then(|state| state.rests_until).unwrap_or(now);
-            match earliest.max(rest).max(reading.routing.paused_until) {
+            match earliest.max(reading.routing.paused_until) {
                 later if later > now => waits.until = waits.until.min(later),
-                _ => candidates.push((feed, (source.clone(), lane))),
+                _ => candidates.push(Candidate {
+                    hunger: reading.stock.hunger.unwrap_or(u64::MAX),
+                    held_bytes: reading.stock.held(),
+                    feed,
+                    broker,
+                    lane,
+                    is_behind: reading.place == Place::Behind,
+                }),
             }
         }
-        (candidates, brokers.len())
+        (candidates, brokers)
+    }
+
+    fn empty_drafts(&self, address: &Arc<Address>, now: Instant) -> Drafts {
+        let [records, watch] = [Lane::Records, Lane::Watch].map(|lane| {
+            let state = self.lanes.get(&(address.clone(), lane));
+            let is_free = state.is_none_or(|state| state.busy_since.is_none());
+            let earliest = state.and_then(|state| state.rests_until).unwrap_or(now);
+            Draft { earliest: is_free.then_some(earliest), parts: Vec::new(), bytes: 0 }
+        });
+        Drafts { address: address.clone(), records, watch }
     }
 
     /// What to ask for in one partition, or `None` if it has no room.
-    fn part_for(&mut self, feed: FeedId, stock: Stock, response_bytes: usize) -> Option<Part> {
+    fn part_for(&mut self, feed: FeedId, response_bytes: usize) -> Option<Part> {
         let reading = &self.readings[&feed];
+        let stock = reading.stock;
         let most = response_bytes.min(self.settings.max_partition_bytes);
         let Grant { bytes, loan } = match reading.place {
             // The limit does not follow the stock, or the session would have to be told of each change.

@@ -23,7 +23,10 @@ const SHORTEST_SEGMENT: Duration = Duration::from_secs(1);
 pub(crate) const LASTING_SEGMENT: u64 = u64::MAX;
 
 /// A key as a store holds it in memory: the segment's number, if there are segments, then the row key.
-pub(crate) type LocalKey = SmallVec<[u8; 96]>;
+pub(crate) type LocalKey = SmallVec<[u8; INLINE_KEY_BYTES]>;
+const INLINE_KEY_BYTES: usize = 96;
+/// What follows an escaped key.
+const KEY_END: [u8; 2] = [0, 0];
 
 /// A task's clocks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -234,8 +237,9 @@ impl Layout {
     }
 
     fn segment_millis(&self) -> u64 {
-        let length = (self.retention().unwrap_or_default() / 2).max(SHORTEST_SEGMENT);
-        length.as_millis().try_into().unwrap_or(u64::MAX)
+        let length = (self.retention().unwrap_or_default().as_millis() / 2)
+            .max(SHORTEST_SEGMENT.as_millis());
+        length.try_into().unwrap_or(u64::MAX)
     }
 
     /// The segment of a slot with this time. In an indexed store, rows have the even segments, and the index
@@ -283,13 +287,31 @@ impl Layout {
         size_of::<i64>() * (1 + usize::from(self.has_tie()))
     }
 
-    #[inline]
-    pub(crate) fn local_key(&self, slot: Slot<'_>) -> LocalKey {
+    fn escaped_local_key(&self, slot: Slot<'_>) -> LocalKey {
         let mut local = LocalKey::from_slice(&self.segment(slot.time).to_be_bytes());
         escape(slot.key, &mut local);
         local.extend_from_slice(&ordered(slot.time.as_millis()));
         if self.has_tie() {
             local.extend_from_slice(&ordered(slot.tie));
+        }
+        local
+    }
+
+    #[inline(always)]
+    pub(crate) fn local_key(&self, slot: Slot<'_>) -> LocalKey {
+        let times_at = size_of::<u64>() + slot.key.len() + KEY_END.len();
+        let length = times_at + self.times_length();
+        if length > INLINE_KEY_BYTES || has_zero(slot.key) {
+            return self.escaped_local_key(slot);
+        }
+        // Most keys are short and need no escapes, and are quicker put together in place.
+        let mut local = LocalKey::from_buf_and_len([0; INLINE_KEY_BYTES], length);
+        let bytes = &mut local[..];
+        bytes[..8].copy_from_slice(&self.segment(slot.time).to_be_bytes());
+        bytes[8..][..slot.key.len()].copy_from_slice(slot.key);
+        bytes[times_at..][..8].copy_from_slice(&ordered(slot.time.as_millis()));
+        if self.has_tie() {
+            bytes[times_at + 8..].copy_from_slice(&ordered(slot.tie));
         }
         local
     }
@@ -373,7 +395,13 @@ pub(crate) fn escape(key: &[u8], out: &mut LocalKey) {
         rest = &rest[zero + 1..];
     }
     out.extend_from_slice(rest);
-    out.extend([0, 0]);
+    out.extend(KEY_END);
+}
+
+/// Looks at every byte, which for a short key is quicker than a search that can stop early.
+#[inline(always)]
+fn has_zero(key: &[u8]) -> bool {
+    key.iter().fold(false, |found, &byte| found | (byte == 0))
 }
 
 /// The lowest row key that the user's `key` can have, at `time` if that is given.
@@ -402,4 +430,21 @@ pub(crate) fn rows_of_key(key: &[u8], from: Timestamp, to: Timestamp) -> KeyRang
 pub(crate) fn rows_of_times(from: Timestamp, to: Timestamp) -> KeyRange {
     let end = KeyRange::prefix(&ordered(to.as_millis())).end;
     KeyRange { start: Blob::from_slice(&ordered(from.as_millis())), end }
+}
+
+#[test]
+fn a_key_that_is_put_together_in_place_is_the_same_key() {
+    let retention = Duration::from_secs(10);
+    let window = Shape::Window { size: retention, retention, duplicates: false };
+    for shape in [window, Shape::Session { retention }] {
+        let layout =
+            Layout { shape, timestamped: false, ttl: None, indexed: false, keeps_boundary: false };
+        for (length, byte) in (0..90).flat_map(|length| [0, 1, 128, 255].map(|it| (length, it))) {
+            for place in 0..=length {
+                let key = Vec::from_iter((0..length).map(|at| if at == place { byte } else { 1 }));
+                let slot = Slot { key: &key, time: Timestamp::from_millis(123_456), tie: -7 };
+                assert_eq!(layout.local_key(slot), layout.escaped_local_key(slot));
+            }
+        }
+    }
 }

@@ -3,7 +3,9 @@
 //! A *checkpoint* saves the persistent stores' committed writes to disk. A store's *mark* says how much of
 //! its changelog its committed data includes. The *backlog* is the writes that are only in memory.
 
-use crate::backlog::Backlog;
+use std::ops::Add;
+
+use crate::backlog::{Backlog, Load};
 use crate::base::Saved;
 use crate::checkpoint::Checkpoint;
 use crate::mark::Marks;
@@ -51,6 +53,12 @@ impl TaskState {
             committed: sum.committed + one.committed,
             saving: sum.saving + one.saving,
         })
+    }
+
+    /// The backlog's `open` part alone, which is cheap enough to ask for after each record.
+    #[inline]
+    pub fn open_load(&self) -> Load {
+        self.stores.iter().map(ByteStore::open_load).fold(Load::default(), Add::add)
     }
 
     /// Fits the read caches into what the backlog leaves of `bytes`.

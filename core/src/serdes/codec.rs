@@ -1,5 +1,6 @@
 //! Encodes and decodes whole records with a pair of serdes, and handles null keys and values for them.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -20,7 +21,7 @@ pub struct Codec<K, V> {
 impl<K: Send + 'static, V: Send + 'static> Codec<K, V> {
     /// Pairs two serdes.
     pub fn new(key: impl Serde<Item = K>, value: impl Serde<Item = V>) -> Self {
-        Self { key: Arc::new(key), value: Arc::new(value), is_repartition: false }
+        Self { key: erased(key), value: erased(value), is_repartition: false }
     }
 
     /// Pairs the serdes of a repartition topic.
@@ -85,6 +86,14 @@ impl<K: Send + 'static, V: Send + 'static> Codec<K, V> {
     pub fn encode_value<'a>(&self, value: &V, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>> {
         encode(&*self.value, value, buffer, None).context("the value")
     }
+}
+
+/// Hides a serde's type. One whose type is hidden already is not wrapped again, which would double every call.
+fn erased<S: Serde>(serde: S) -> Arc<dyn Serde<Item = S::Item>> {
+    (&serde as &dyn Any)
+        .downcast_ref::<Arc<dyn Serde<Item = S::Item>>>()
+        .cloned()
+        .unwrap_or_else(|| Arc::new(serde))
 }
 
 impl<K, V> Clone for Codec<K, V> {

@@ -14,11 +14,13 @@ macro_rules! fixed_width {
         impl Serde for $name {
             type Item = $item;
 
+            #[inline]
             fn serialize(&self, item: &$item, out: &mut Vec<u8>) -> Result<()> {
                 out.extend_from_slice(&$encode(*item));
                 Ok(())
             }
 
+            #[inline]
             fn deserialize(&self, bytes: &[u8]) -> Result<$item> {
                 exactly(bytes).map($decode)
             }
@@ -26,6 +28,7 @@ macro_rules! fixed_width {
     };
 }
 
+#[inline]
 fn exactly<const N: usize>(bytes: &[u8]) -> Result<[u8; N]> {
     bytes.try_into().map_err(|_| anyhow!("expected {N} bytes, found {}", bytes.len()))
 }

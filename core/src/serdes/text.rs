@@ -11,11 +11,13 @@ pub struct Bytes;
 impl Serde for Bytes {
     type Item = Vec<u8>;
 
+    #[inline]
     fn serialize(&self, item: &Vec<u8>, out: &mut Vec<u8>) -> Result<()> {
         out.extend_from_slice(item);
         Ok(())
     }
 
+    #[inline]
     fn deserialize(&self, bytes: &[u8]) -> Result<Vec<u8>> {
         Ok(bytes.to_vec())
     }
@@ -29,11 +31,13 @@ pub struct Utf8;
 impl Serde for Utf8 {
     type Item = String;
 
+    #[inline]
     fn serialize(&self, item: &String, out: &mut Vec<u8>) -> Result<()> {
         out.extend_from_slice(item.as_bytes());
         Ok(())
     }
 
+    #[inline]
     fn deserialize(&self, bytes: &[u8]) -> Result<String> {
         Ok(std::str::from_utf8(bytes)?.to_owned())
     }

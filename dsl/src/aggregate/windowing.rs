@@ -31,7 +31,13 @@ impl Hops {
     /// The latest time that is a whole number of `step`s from the offset, and not after `moment`.
     #[inline]
     pub fn round_down(self, moment: Millis, step: Millis) -> Millis {
-        (moment - self.offset).div_euclid(step) * step + self.offset
+        let since = moment - self.offset;
+        // Dividing 128 bits takes a call.
+        let excess = match (i64::try_from(since), i64::try_from(step)) {
+            (Ok(since), Ok(step)) => since.rem_euclid(step).into(),
+            _ => since.rem_euclid(step),
+        };
+        moment - excess
     }
 
     /// The start of the earliest window that holds `moment`. As in Java, windows with no offset never start

@@ -34,6 +34,7 @@ pub(crate) mod trace;
 pub(crate) mod undo;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
@@ -58,17 +59,30 @@ use crate::settings::TaskSettings;
 /// The task has failed, and [`Env::failure`] says why.
 pub(crate) struct Halted;
 
+/// A place from which a record is taken once.
+///
+/// The `Cell` keeps `Option` from putting its tag into one of the record's fields. The record would then be
+/// copied in uneven parts, and the CPU stalls on each copy that reads what another has just written differently.
+pub(crate) type Holder<T> = Option<Cell<T>>;
+
 /// A record whose type is erased for the trip from one node to the next.
 pub(crate) struct Parcel<'a>(&'a mut dyn Any);
 
 impl Parcel<'_> {
+    /// The record where it lies. `T` must be the type that the parent forwarded.
+    #[inline(always)]
+    pub fn peek<T: 'static>(&mut self) -> &T {
+        self.0.downcast_mut::<Holder<T>>().and_then(Option::as_mut).expect(TYPES_AGREE).get_mut()
+    }
+
     /// Takes the record out. `T` must be the type that the parent forwarded.
     #[inline(always)]
     pub fn open<T: 'static>(self) -> T {
-        let record = self.0.downcast_mut::<Option<T>>().and_then(Option::take);
-        record.expect("the builder's types allow an edge only between nodes that agree")
+        self.0.downcast_mut::<Holder<T>>().and_then(Option::take).expect(TYPES_AGREE).into_inner()
     }
 }
+
+const TYPES_AGREE: &str = "the builder's types allow an edge only between nodes that agree";
 
 /// One node of a running task. A sink needs only `accept`, and a source nothing.
 pub(crate) trait Step: Send {
@@ -292,27 +306,42 @@ impl<'a> Flow<'a> {
     /// clones nothing.
     #[inline(always)]
     pub fn forward<T: Send + 'static>(&mut self, port: usize, record: T) -> Result<(), Halted> {
+        self.forward_from(port, &mut Some(Cell::new(record)))
+    }
+
+    /// As `forward`, for a record that need not be moved until a child takes it. It may be left in `holder`.
+    #[inline(always)]
+    pub fn forward_from<T: Send + 'static>(
+        &mut self,
+        port: usize,
+        holder: &mut Holder<T>,
+    ) -> Result<(), Halted> {
         self.check()?;
         let port = &self.plan().ports[port];
         let Some((&last, others)) = port.children.split_last() else { return Ok(()) };
         for &child in others {
-            self.hand(child, port.copy(&record))?;
+            self.hand(child, &mut holder.as_mut().map(|it| Cell::new(port.copy(it.get_mut()))))?;
         }
-        self.hand(last, record)
+        self.hand(last, holder)
     }
 
     /// Delivers a record to one child.
     #[inline(always)]
-    fn hand<T: Send + 'static>(&mut self, child: usize, record: T) -> Result<(), Halted> {
+    fn hand<T: Send + 'static>(
+        &mut self,
+        child: usize,
+        holder: &mut Holder<T>,
+    ) -> Result<(), Halted> {
         self.env.received[child] += 1;
         if self.graph.nodes[child].stage > self.env.stage {
+            let mut holder = holder.take();
             return self.hand_over_stages(
                 child,
-                Box::new(|step, flow| step.accept(flow, Parcel(&mut Some(record)))),
+                Box::new(move |step, flow| step.accept(flow, Parcel(&mut holder))),
             );
         }
         let (step, mut flow) = Flow::enter(self.graph, child, self.downstream, self.env);
-        let accepted = step.accept(&mut flow, Parcel(&mut Some(record)));
+        let accepted = step.accept(&mut flow, Parcel(holder));
         self.env.stopwatch.switch_to(self.node);
         accepted
     }

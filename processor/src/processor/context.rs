@@ -58,13 +58,13 @@ pub struct Context<'a, P> {
     flow: Flow<'a>,
     hooks: &'a mut Hooks<P>,
     /// The timestamp, headers and origin that store writes inherit from the current record or punctuation.
-    stamp: Stamp,
+    stamp: &'a Stamp,
 }
 
 millbeck_core::debug_by_name!(Context<'a, P>);
 
 impl<'a, P: Processor> Context<'a, P> {
-    pub(crate) fn new(flow: Flow<'a>, hooks: &'a mut Hooks<P>, stamp: Stamp) -> Self {
+    pub(crate) fn new(flow: Flow<'a>, hooks: &'a mut Hooks<P>, stamp: &'a Stamp) -> Self {
         Self { flow, hooks, stamp }
     }
 
@@ -98,7 +98,7 @@ impl<'a, P: Processor> Context<'a, P> {
     /// # Errors
     /// If a node downstream has failed, so that the task stops or the input record is skipped. Return the
     /// error with `?`: ignoring it does not undo the failure.
-    #[inline]
+    #[inline(always)]
     pub fn forward(&mut self, record: P::Out) -> Result<()> {
         self.flow.forward(MAIN_PORT, record).map_err(|_| self.flow.halt_reason())
     }
@@ -122,12 +122,12 @@ impl<'a, P: Processor> Context<'a, P> {
     #[inline]
     #[doc(hidden)]
     pub fn stores(&mut self) -> Stores<'_> {
-        Stores { flow: self.flow.reborrow(), stamp: &self.stamp }
+        Stores { flow: self.flow.reborrow(), stamp: self.stamp }
     }
 
     #[inline]
     pub(crate) fn access(&mut self, store: Id) -> Option<Access<'_>> {
-        self.flow.access(store, &self.stamp)
+        self.flow.access(store, self.stamp)
     }
 
     /// Registers `callback` to be called for each change to `store`, so that the processor can forward the

@@ -35,12 +35,12 @@ impl<P: Processor> ProcessorStep<P> {
 
     /// Runs one of the processor's methods or callbacks, and puts its error or panic to the error policy.
     /// `kind` is `None` for a call that the user's wrapper is not to see.
-    #[inline]
+    #[inline(always)]
     fn call(
         &mut self,
         flow: &mut Flow<'_>,
         kind: Option<CallKind>,
-        stamp: Stamp,
+        stamp: &Stamp,
         code: impl FnOnce(&mut P, &mut Context<'_, P>) -> Result<()>,
     ) -> Result<(), Halted> {
         if flow.plan().timing.conduct == Conduct::Unknown {
@@ -50,18 +50,27 @@ impl<P: Processor> ProcessorStep<P> {
         if undoes {
             flow.env.set_savepoint();
         }
-        let run = |flow: &mut Flow<'_>, stamp| {
-            let mut ctx = Context::new(flow.reborrow(), &mut self.hooks, stamp);
-            catch_panic(|| code(&mut self.processor, &mut ctx))
-        };
         let outcome = match kind.filter(|_| flow.env.settings.wrapper.is_some()) {
-            None => run(flow, stamp),
-            Some(kind) => wrapped(flow, kind, stamp, Box::new(run)),
+            None => self.run(flow, stamp, code),
+            Some(kind) => {
+                wrapped(flow, kind, stamp.timestamp, Box::new(|flow| self.run(flow, stamp, code)))
+            }
         };
         if undoes {
             flow.env.end_savepoint(outcome.is_err());
         }
         flow.settle(outcome, ErrorKind::Processing, PROCESSOR_FAILED)
+    }
+
+    #[inline(always)]
+    fn run(
+        &mut self,
+        flow: &mut Flow<'_>,
+        stamp: &Stamp,
+        code: impl FnOnce(&mut P, &mut Context<'_, P>) -> Result<()>,
+    ) -> Result<()> {
+        let mut ctx = Context::new(flow.reborrow(), &mut self.hooks, stamp);
+        catch_panic(|| code(&mut self.processor, &mut ctx))
     }
 
     /// Delivers `changes` to the watcher at `index`.
@@ -85,7 +94,7 @@ impl<P: Processor> ProcessorStep<P> {
                 flow.env.sample_held_up();
             }
             let stamp = change.stamp.clone();
-            self.call(flow, Some(CallKind::StoreChange), stamp, |processor, ctx| {
+            self.call(flow, Some(CallKind::StoreChange), &stamp, |processor, ctx| {
                 watcher(processor, ctx, change)
             })
             .inspect_err(|_| flow.env.origin = outer)?;
@@ -109,22 +118,22 @@ impl<P: Processor> ProcessorStep<P> {
 }
 
 /// A processor's call that has yet to be made.
-type Run<'a> = Box<dyn FnOnce(&mut Flow<'_>, Stamp) -> Result<()> + 'a>;
+type Run<'a> = Box<dyn FnOnce(&mut Flow<'_>) -> Result<()> + 'a>;
 
 /// Hands a processor's call to the user's wrapper. A panic in the wrapper counts as the processor's.
 #[cold]
-fn wrapped(flow: &mut Flow<'_>, kind: CallKind, stamp: Stamp, run: Run<'_>) -> Result<()> {
-    let Some(Wrapper(wrapper)) = flow.env.settings.wrapper.clone() else { return run(flow, stamp) };
-    let (node, task, timestamp) = (&*flow.plan().name, flow.env.task, stamp.timestamp);
+fn wrapped(flow: &mut Flow<'_>, kind: CallKind, timestamp: Timestamp, run: Run<'_>) -> Result<()> {
+    let Some(Wrapper(wrapper)) = flow.env.settings.wrapper.clone() else { return run(flow) };
+    let (node, task) = (&*flow.plan().name, flow.env.task);
     let input = flow.env.origin.map(|(input, offset)| (flow.env.partitions[input].clone(), offset));
     let origin = input.as_ref().map(|(at, offset)| Origin {
         topic: &at.topic,
         partition: at.partition,
         offset: *offset,
     });
-    let (mut waiting, mut outcome) = (Some((run, stamp)), None);
+    let (mut waiting, mut outcome) = (Some(run), None);
     let run = &mut || {
-        outcome = waiting.take().map(|(run, stamp)| run(flow, stamp));
+        outcome = waiting.take().map(|run| run(flow));
         matches!(outcome, Some(Ok(())))
     };
     catch_panic(|| Ok(wrapper(ProcessorCall { node, task, kind, timestamp, origin, run })))
@@ -135,7 +144,7 @@ fn wrapped(flow: &mut Flow<'_>, kind: CallKind, stamp: Stamp, run: Run<'_>) -> R
 impl<P: Processor> Step for ProcessorStep<P> {
     fn init(&mut self, flow: &mut Flow<'_>) -> Result<(), Halted> {
         let stamp = flow.stamp(flow.env.stream_time.unwrap_or(flow.env.now));
-        let mut ctx = Context::new(flow.reborrow(), &mut self.hooks, stamp);
+        let mut ctx = Context::new(flow.reborrow(), &mut self.hooks, &stamp);
         if let Err(cause) = catch_panic(|| self.processor.init(&mut ctx)) {
             let error = Error::new(ErrorKind::Processing, "a processor's init failed");
             return Err(flow.halt(error.caused_by(cause)));
@@ -144,18 +153,18 @@ impl<P: Processor> Step for ProcessorStep<P> {
         flow.check()
     }
 
-    fn accept(&mut self, flow: &mut Flow<'_>, parcel: Parcel<'_>) -> Result<(), Halted> {
-        let record: P::In = parcel.open();
+    fn accept(&mut self, flow: &mut Flow<'_>, mut parcel: Parcel<'_>) -> Result<(), Halted> {
+        let record: &P::In = parcel.peek();
         flow.note_arrival(record.timestamp());
         let mut stamp = flow.stamp(record.timestamp());
         if !flow.plan().stores.is_empty() {
             stamp.headers = record.headers().clone();
             if flow.env.tools.sample.is_some() {
-                flow.note_changed_key(&record);
+                flow.note_changed_key(record);
             }
         }
-        self.call(flow, Some(CallKind::Record), stamp, |processor, ctx| {
-            processor.process(ctx, record)
+        self.call(flow, Some(CallKind::Record), &stamp, |processor, ctx| {
+            processor.process(ctx, parcel.open())
         })?;
         self.deliver_own_changes(flow)
     }
@@ -168,7 +177,7 @@ impl<P: Processor> Step for ProcessorStep<P> {
             return Ok(());
         }
         self.hooks.running = Some(call);
-        self.call(flow, Some(CallKind::Punctuation), flow.stamp(call.time), |processor, ctx| {
+        self.call(flow, Some(CallKind::Punctuation), &flow.stamp(call.time), |processor, ctx| {
             callback.map_or(Ok(()), |callback| callback(processor, ctx, call.time))?;
             timers.map_or(Ok(()), |timers| timers.fire_due(processor, ctx, call.time))
         })?;
@@ -213,7 +222,7 @@ impl<P: Processor> Step for ProcessorStep<P> {
         // If the callback fails and the policy skips the error, the buffer's contents are unknown. `MIN`
         // then keeps time from passing them.
         let mut earliest = Some(Timestamp::MIN);
-        self.call(flow, None, flow.stamp(flow.env.now), |processor, ctx| {
+        self.call(flow, None, &flow.stamp(flow.env.now), |processor, ctx| {
             let mut found = callback.map_or(Ok(None), |callback| callback(processor, ctx))?;
             for timers in timers {
                 found = found.into_iter().chain(timers.earliest_due(ctx)?).min();

@@ -49,6 +49,12 @@ impl<S: Serde> Serde for WithTimestamp<S> {
         // The inner serde gets an empty buffer, as it does everywhere else. Its bytes are moved afterwards.
         self.0.serialize(&item.value, out)?;
         let (length, time) = (out.len(), time.as_millis().to_be_bytes());
+        // A number, the usual aggregate, is worth moving without a call.
+        if let Ok(number) = <[u8; 8]>::try_from(&out[..]) {
+            out.copy_from_slice(&time);
+            out.extend_from_slice(&number);
+            return Ok(());
+        }
         out.extend_from_slice(&time);
         out.copy_within(..length, time.len());
         out[..time.len()].copy_from_slice(&time);

@@ -207,14 +207,16 @@ struct SinkStep<K, V> {
 impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
     /// Encodes a record, checks it, and adds it to the task's output.
     #[inline]
-    fn write(&mut self, flow: &mut Flow<'_>, record: Record<K, V>) -> Result<()> {
+    fn write(&mut self, flow: &mut Flow<'_>, mut parcel: Parcel<'_>) -> Result<()> {
+        let record: &Record<K, V> = parcel.peek();
+        flow.note_arrival(record.timestamp);
         ensure!(
             record.timestamp >= Timestamp::EPOCH,
             "its timestamp, {}, is negative",
             record.timestamp
         );
         if let Some(choose) = &self.chooser {
-            self.topic = choose(&record);
+            self.topic = choose(record);
             check_name("topic name", &self.topic).map_err(|mistake| anyhow!(mistake))?;
             self.by_key = flow.env.settings.partitioners.for_writing(&self.topic);
         }
@@ -227,14 +229,14 @@ impl<K: Send + 'static, V: Send + 'static> SinkStep<K, V> {
             not(feature = "opentelemetry"),
             expect(unused_mut, reason = "only tracing adds headers")
         )]
-        let mut raw = self.codec.encode(&self.topic, &record, env.tools.buffers.get_mut())?;
+        let mut raw = self.codec.encode(&self.topic, record, env.tools.buffers.get_mut())?;
         #[cfg(feature = "opentelemetry")]
         if let Some(span) = &env.provenance.span {
             crate::flow::trace::pass_on(span, &mut raw.headers);
         }
         check_size(raw.wire_size(), &self.topic, env.settings.max_record_bytes)?;
         let route = match failure {
-            Some((partitioner, failure)) => custom_route(partitioner, record, failure),
+            Some((partitioner, failure)) => custom_route(partitioner, parcel.open(), failure),
             None if self.internal => Route::Hash(raw.key.map(|key| self.by_key.hash(key))),
             None => {
                 Route::Hash(raw.key.map(|key| self.by_key.hash(self.codec.key.partition_key(key))))
@@ -268,9 +270,7 @@ fn custom_route<K: Send + 'static, V: Send + 'static>(
 
 impl<K: Send + 'static, V: Send + 'static> Step for SinkStep<K, V> {
     fn accept(&mut self, flow: &mut Flow<'_>, parcel: Parcel<'_>) -> Result<(), Halted> {
-        let record: Record<K, V> = parcel.open();
-        flow.note_arrival(record.timestamp);
-        let outcome = catch_panic(|| self.write(flow, record));
+        let outcome = catch_panic(|| self.write(flow, parcel));
         flow.settle(outcome, ErrorKind::Produce, "cannot write a record")
     }
 }

@@ -1,6 +1,7 @@
 //! `Source` and `TimestampExtractor`, which say what a source node reads and how records get their
 //! timestamps, and the reader that decodes those records in a task.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use millbeck_core::serdes::Pending;
 use millbeck_core::{Codec, DropReason, ErrorKind, RawRecord, Record, Timestamp, catch_panic};
 
 use crate::flow::graph::{MAIN_PORT, SourcePlan};
-use crate::flow::{Env, Flow, Halted, Reader};
+use crate::flow::{Env, Flow, Halted, Holder, Reader};
 use crate::plan::{OffsetReset, Subscription};
 use crate::settings::RecordTime;
 
@@ -262,8 +263,8 @@ struct TypedReader<K, V> {
     max_ahead: MaxAhead,
     /// Whether the topic is a repartition topic.
     internal: bool,
-    /// The record that `load` has decoded and `emit` has yet to forward.
-    head: Option<Record<K, V>>,
+    /// The record that `load` decoded last, until a child takes it.
+    head: Holder<Record<K, V>>,
 }
 
 impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
@@ -277,7 +278,9 @@ impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
             raw.unescape_timestamp();
         }
         let topic = flow.env.origin.map_or("", |(input, _)| &flow.env.partitions[input].topic);
-        let record = match catch_panic(|| self.codec.decode(topic, raw)) {
+        let (codec, head) = (&self.codec, &mut self.head);
+        let decode = move || Ok(head.insert(Cell::new(codec.decode(topic, raw)?)).get_mut());
+        let record = match catch_panic(decode) {
             Ok(record) => record,
             Err(cause) if Pending::is_behind(&cause) => {
                 flow.env.serde_retry = Some(flow.env.now + SERDE_RETRY);
@@ -289,12 +292,12 @@ impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
                     .map(|()| None);
             }
         };
-        match catch_panic(|| self.timestamps.extract(&record, partition_time, flow.env)) {
+        match catch_panic(|| self.timestamps.extract(record, partition_time, flow.env)) {
             Ok(Some(timestamp)) => {
                 if timestamp > flow.env.now && !self.max_ahead.admits(flow, timestamp)? {
                     return Ok(None);
                 }
-                self.head = Some(record.with_timestamp(timestamp));
+                record.timestamp = timestamp;
                 Ok(Some(timestamp))
             }
             Ok(None) => {
@@ -310,12 +313,16 @@ impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
     }
 
     fn emit(&mut self, flow: &mut Flow<'_>) -> Result<(), Halted> {
-        let Some(record) = self.head.take() else { return Ok(()) };
         #[cfg(feature = "opentelemetry")]
-        let _span = crate::flow::trace::span_for(flow.env, &record.headers)
+        let _span = (self.head.as_mut())
+            .and_then(|record| crate::flow::trace::span_for(flow.env, &record.get_mut().headers))
             .map(|span| flow.env.provenance.span.insert(span).clone().entered());
         // Children catch their own panics. This catches a panic in the record's `Clone`.
-        let outcome = catch_panic(|| flow.forward(MAIN_PORT, record).or(Ok(())));
+        let outcome = catch_panic(|| {
+            let _ = flow.forward_from(MAIN_PORT, &mut self.head);
+            self.head = None;
+            Ok(())
+        });
         flow.settle(outcome, ErrorKind::Processing, "cannot copy a record")
     }
 }

@@ -15,7 +15,7 @@ use futures::future::{BoxFuture, MaybeDone, maybe_done};
 use millbeck_core::{Error, ErrorKind, TaskId};
 use millbeck_processor::topology::Topology;
 use millbeck_stores::{
-    ByteStore, FileOptions, Load, Log, Marks, Saved, StateDirectory, Storage, TaskState,
+    Backlog, ByteStore, FileOptions, Load, Log, Marks, Saved, StateDirectory, Storage, TaskState,
 };
 use tempfile::TempDir;
 use tokio::time::Instant;
@@ -132,6 +132,16 @@ impl Budget {
     #[inline]
     pub fn is_spent(self, state: &TaskState) -> bool {
         state.backlog().total().reaches(self.limit, 1)
+    }
+
+    /// What the writes that have been sealed leave of the limit for those of the open commit batch.
+    pub fn left_for_open(self, state: &TaskState) -> Load {
+        let Backlog { sealed, committed, saving, .. } = state.backlog();
+        let (limit, taken) = (self.limit, sealed + committed + saving);
+        Load {
+            bytes: limit.bytes.saturating_sub(taken.bytes),
+            records: limit.records.saturating_sub(taken.records),
+        }
     }
 
     pub fn wants_commit(self, state: &TaskState) -> bool {

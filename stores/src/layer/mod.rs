@@ -93,6 +93,17 @@ impl Layer {
             .map(|it| it.0)
     }
 
+    /// Whether there is a row `id`, and it has this key.
+    #[inline]
+    pub fn has_at(&self, id: u32, key: &[u8]) -> bool {
+        (id as usize) < self.len() && same(self.rows.key(id), key)
+    }
+
+    #[inline]
+    pub fn value(&self, id: u32) -> Option<&[u8]> {
+        self.rows.value(id)
+    }
+
     /// The number of a row whose key has this hash. Keys are not compared, so it serves only to prefetch.
     #[inline]
     pub fn guess(&self, hash: u32) -> Option<u32> {

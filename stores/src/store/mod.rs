@@ -31,7 +31,7 @@ mod warm;
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use millbeck_core::{Batch, Error, LogPosition, Timestamp};
 
@@ -150,6 +150,8 @@ pub struct ByteStore {
     /// Long runs of deleted keys in `View::Latest`, which scans jump over.
     gaps: Gaps,
     tombstones_passed: AtomicUsize,
+    /// The row of `open` that a read found last. A write usually follows, and then need not look its key up.
+    last_read_row: AtomicU32,
     /// How many more calls to `warm` to skip, after one that found no rows to prefetch.
     warm_calls_to_skip: u8,
     /// How many writes were dropped as expired, and how many of those have been reported.
@@ -183,6 +185,7 @@ impl ByteStore {
             undo: Undo::default(),
             gaps: Gaps::default(),
             tombstones_passed: AtomicUsize::new(0),
+            last_read_row: AtomicU32::new(0),
             warm_calls_to_skip: 0,
             expired_writes: (0, 0),
         }
@@ -221,10 +224,11 @@ impl ByteStore {
             self.apply(key, value);
             return Ok(());
         };
-        let (key, is_watched) = (Hashed::new(key), matches!(entry, Entry::Open(_)));
+        let is_watched = matches!(entry, Entry::Open(_));
         if self.undo.has_savepoint() {
-            return self
-                .write_undoably(key, |store| store.write_open(key, value, stamp, is_watched));
+            return self.write_undoably(Hashed::new(key), |store| {
+                store.write_open(key, value, stamp, is_watched)
+            });
         }
         self.write_open(key, value, stamp, is_watched)
     }
@@ -233,18 +237,19 @@ impl ByteStore {
     #[inline(always)]
     fn write_open(
         &mut self,
-        hashed: Hashed<'_>,
+        key: &[u8],
         value: Option<&[u8]>,
         stamp: &Stamp,
         is_watched: bool,
     ) -> Result<(), Error> {
-        let (key, mut found) = (hashed.key(), None);
+        let last_read = *self.last_read_row.get_mut();
+        let mut found = self.open.layer.has_at(last_read, key).then_some(last_read);
         if self.changes.is_some() && is_watched {
-            found = self.open.layer.find(hashed);
+            found = found.or_else(|| self.open.layer.find(Hashed::new(key)));
             self.note_change(key, found, value, stamp)?;
         }
         found.inspect(|&row| self.open.layer.replace(row, key, value));
-        let row = found.unwrap_or_else(|| self.open.layer.put(hashed, value));
+        let row = found.unwrap_or_else(|| self.open.layer.put(Hashed::new(key), value));
         match self.open.timestamps.get_mut(row as usize) {
             Some(timestamp) => *timestamp = stamp.timestamp,
             None => self.open.timestamps.push(stamp.timestamp),
@@ -414,17 +419,27 @@ impl ByteStore {
     /// What the store holds in memory that is not yet in its base.
     #[inline]
     pub fn backlog(&self) -> Backlog {
-        // Only a persistent store has a bound on replay: the others always start from nothing.
-        let replayed = usize::from(self.spec.is_persistent());
-        let uncommitted = |load: Load| Load { records: load.records * replayed, ..load };
-        let cached = Load { bytes: self.changes.as_ref().map_or(0, Changes::bytes), records: 0 };
         let saving = |layer: &Layer| Load { bytes: layer.bytes(), records: self.saving_records };
         Backlog {
-            open: uncommitted(self.open.load()) + cached,
-            sealed: uncommitted(self.sealed.load()),
+            open: self.open_load(),
+            sealed: self.load_of(&self.sealed),
             committed: Load { bytes: self.committed.bytes(), records: self.committed_records },
             saving: self.saving.as_deref().map_or(Load::default(), saving),
         }
+    }
+
+    /// The part of the backlog that processing adds to.
+    #[inline]
+    pub(crate) fn open_load(&self) -> Load {
+        let cached = Load { bytes: self.changes.as_ref().map_or(0, Changes::bytes), records: 0 };
+        self.load_of(&self.open) + cached
+    }
+
+    #[inline]
+    fn load_of(&self, uncommitted: &CommitBatch) -> Load {
+        // Only a persistent store has a bound on replay: the others always start from nothing.
+        let load = uncommitted.load();
+        Load { records: load.records * usize::from(self.spec.is_persistent()), ..load }
     }
 
     /// How many tombstones its scans have walked over in long runs, which is work that gives no row.

@@ -8,6 +8,7 @@
 //! scan covers.
 
 use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering;
 
 use millbeck_core::{Error, ErrorKind, Timestamp};
 use smallvec::SmallVec;
@@ -68,14 +69,30 @@ impl ByteStore {
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<Option<T>, Error> {
         let hashed = Hashed::new(key);
-        if let Some(value) = self.layers(view).find_map(|layer| layer.get(hashed)) {
+        if view == View::Latest
+            && let Some(row) = self.open.layer.find(hashed)
+        {
+            self.last_read_row.store(row, Ordering::Relaxed);
+            return Ok(self.open.layer.value(row).map(read));
+        }
+        self.read_below_open(view, hashed, read)
+    }
+
+    fn read_below_open<T>(
+        &self,
+        view: View,
+        hashed: Hashed<'_>,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>, Error> {
+        let mut layers = self.layers(view).filter(|layer| !std::ptr::eq(*layer, &self.open.layer));
+        if let Some(value) = layers.find_map(|layer| layer.get(hashed)) {
             return Ok(value.map(read));
         }
         let prefix_length = self.spec.layout.prefix_length();
         let found = if self.spec.is_persistent() {
             self.cache.read_through(&self.base, hashed, prefix_length, read)
         } else {
-            self.base.get(key, prefix_length, read)
+            self.base.get(hashed.key(), prefix_length, read)
         };
         found.map_err(|cause| self.unreadable(cause))
     }

@@ -27,7 +27,7 @@ use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt};
 use millbeck_core::{TaskId, TopicPartition};
 use millbeck_processor::task::{Failure, LookWanted, Task, TaskSettings};
-use millbeck_stores::Now;
+use millbeck_stores::{Load, Now};
 use tokio::sync::{mpsc, watch};
 
 use self::commit::Sealed;
@@ -267,16 +267,21 @@ impl Actor {
         Some(looks)
     }
 
-    #[inline]
     fn takes_input(&self) -> bool {
-        let most = if self.task.makes_calls() { usize::MAX } else { MOST_OUTPUT };
         self.commit.takes_input()
             && !self.paused
             && self.is_announced
-            && self.task.has_room()
+            && self.has_room(self.budget.left_for_open(self.task.state()))
+    }
+
+    /// Whether there is memory for another record, if the stores' new writes may come to `writes`.
+    #[inline(always)]
+    fn has_room(&self, writes: Load) -> bool {
+        let most = if self.task.makes_calls() { usize::MAX } else { MOST_OUTPUT };
+        self.task.has_room()
             && self.task.output_bytes() + self.task.held_bytes()
                 < self.budget.output_bytes.min(most)
-            && !self.budget.is_spent(self.task.state())
+            && !self.task.state().open_load().reaches(writes, 1)
     }
 
     /// Polls the task's async calls and, if the task is `open` to input, offers a fetched batch to each
@@ -301,11 +306,8 @@ impl Actor {
         fed
     }
 
-    /// Processes records until `turn` is over, and returns whether the task has more to do.
-    async fn slice(&mut self, turn: &Turn<'_>) -> Result<bool, Failure> {
-        let open = self.takes_input();
-        // Poll first: an input that had caught up may have new records, with earlier timestamps than
-        // those of the other inputs.
+    /// Gives the task whatever has arrived for it and, if it is `open` to input, the time.
+    async fn refill(&mut self, open: bool) -> Result<(), Failure> {
         let polled =
             poll_fn(|cx| Poll::Ready(Self::poll_work(&mut self.feeds, &mut self.task, open, cx)));
         if let Poll::Ready(Err(failure)) = polled.await {
@@ -314,11 +316,20 @@ impl Actor {
         if open {
             self.task.advance_to(self.resources.context.app.now())?;
         }
-        let (mut steps, hungry) = (0_u32, self.task.hungry_inputs());
+        Ok(())
+    }
+
+    /// Processes records until `turn` is over, and returns whether the task has more to do.
+    async fn slice(&mut self, turn: &Turn<'_>) -> Result<bool, Failure> {
+        let (open, writes) = (self.takes_input(), self.budget.left_for_open(self.task.state()));
+        // Poll first: an input that had caught up may have new records, with earlier timestamps than
+        // those of the other inputs.
+        self.refill(open).await?;
+        let (mut steps, mut hungry) = (0_u32, self.task.hungry_inputs());
         let more = loop {
             // Records queued behind async calls are delivered even while input is held back, because a
             // commit waits for them.
-            if !(open && self.takes_input()) {
+            if !(open && self.has_room(writes)) {
                 if !self.task.release()? {
                     break true;
                 }
@@ -328,7 +339,11 @@ impl Actor {
             // An input has just run out. Poll its feed before taking a record from another input, to keep
             // timestamp order.
             if self.task.hungry_inputs() > hungry {
-                break true;
+                self.refill(open && self.has_room(writes)).await?;
+                if self.task.hungry_inputs() > hungry || !self.has_room(writes) {
+                    break true;
+                }
+                hungry = self.task.hungry_inputs();
             }
             // Reading the clock costs as much as a cheap record, so after the first 32 steps it is read
             // only at every 32nd.

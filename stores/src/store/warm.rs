@@ -19,8 +19,6 @@ use crate::layout::{LocalKey, Shape, Slot, escape};
 pub const WARM_RECORDS: usize = 16;
 /// How many calls to skip after one that found nothing, since the store may not be keyed as the records are.
 const CALLS_TO_SKIP: u8 = 16;
-/// A store with smaller layers stays in the CPU's cache while its task has its turn.
-const FEWEST_ROWS: usize = 512;
 
 /// Hashes or row numbers, at most one for each record.
 type Few = SmallVec<[u32; WARM_RECORDS]>;
@@ -48,12 +46,6 @@ impl ByteStore {
     pub fn warm<'a>(&mut self, records: impl Iterator<Item = RawRecord<'a>>) {
         if self.warm_calls_to_skip > 0 {
             self.warm_calls_to_skip -= 1;
-            return;
-        }
-        let layers = self.layers(View::Latest).chain(self.cache.saved_layers());
-        let most = layers.map(Layer::len).max().unwrap_or(0);
-        if most.max(self.cache.fetched_rows().len()) < FEWEST_ROWS {
-            self.warm_calls_to_skip = CALLS_TO_SKIP;
             return;
         }
         let found = match self.spec.layout.shape {

@@ -23,43 +23,55 @@ fn median(
     Figures::median(&runs.collect::<Result<Vec<_>>>()?).context("no run")
 }
 
+/// Each case takes turns with the usual one, so that a drift in the machine's speed falls on both.
 pub fn sizes(harness: &Harness, options: &Options) -> Result<()> {
-    let usual = options.records;
+    let prepare = |(records, keys, partitions)| -> Result<(Harness, Input)> {
+        let broker = Broker::new(&harness.broker.address, partitions);
+        let input =
+            broker.fill(&format!("scaling-{records}-{keys}-{partitions}"), keys, records)?;
+        Ok((
+            Harness { broker, classpath: String::new(), settings: harness.settings.clone() },
+            input,
+        ))
+    };
+    let records = options.records;
+    let usual = prepare((records, KEYS, PARTITIONS))?;
     let cases = [
-        (usual / 5, KEYS, PARTITIONS),
-        (usual * 2, KEYS, PARTITIONS),
-        (usual, KEYS, PARTITIONS),
-        (usual, KEYS * 10, PARTITIONS),
-        (usual, KEYS * 100, PARTITIONS),
-        (usual, KEYS, PARTITIONS * 10),
-        (usual, KEYS, PARTITIONS * 100),
+        (records / 5, KEYS, PARTITIONS),
+        (records * 2, KEYS, PARTITIONS),
+        (records, KEYS * 10, PARTITIONS),
+        (records, KEYS * 100, PARTITIONS),
+        (records, KEYS, PARTITIONS * 10),
+        (records, KEYS, PARTITIONS * 100),
     ];
     for (records, keys, partitions) in cases {
-        let broker = Broker::new(&harness.broker.address, partitions);
-        let harness =
-            Harness { broker, classpath: String::new(), settings: harness.settings.clone() };
-        let input = harness.broker.fill(
-            &format!("scaling-{records}-{keys}-{partitions}"),
-            keys,
-            records,
-        )?;
+        let case = prepare((records, keys, partitions))?;
         for &guarantee in &options.guarantees {
-            let figures = median(&harness, options, &input, 1, Workload::Count, guarantee)?;
+            let run = |(harness, input): &(Harness, Input)| {
+                harness.run(input, Side::Millbeck, Workload::Count, guarantee)
+            };
+            let pairs = (0..options.runs).map(|_| Ok((run(&usual)?, run(&case)?)));
+            let (of_usual, of_case): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+            let (against, figures) =
+                Figures::median(&of_usual).zip(Figures::median(&of_case)).context("no run")?;
             let (guarantee, cpu, memory) =
                 (name(&guarantee), figures.cpu_us_per_record, figures.peak_rss_mb);
             let line = json!({
-                "workload": "scaling", "guarantee": guarantee, "millbeck": figures,
+                "workload": "scaling", "guarantee": guarantee, "millbeck": figures, "usual": against,
                 "records": records, "keys": keys, "partitions": partitions,
             });
             let size = format!("{records} records, {keys} keys, {partitions} partitions");
+            let times = cpu / against.cpu_us_per_record;
             options.report(
                 &line,
-                &format!("scaling, {guarantee}, {size}: {cpu:.2} µs a record, {memory} MB"),
+                &format!(
+                    "scaling, {guarantee}, {size}: {cpu:.2} µs a record, {times:.2} times the usual, {memory} MB"
+                ),
             )?;
         }
-        harness.broker.delete_topic(&input.topic)?;
+        harness.broker.delete_topic(&case.1.topic)?;
     }
-    Ok(())
+    harness.broker.delete_topic(&usual.1.topic)
 }
 
 pub fn cores(harness: &Harness, options: &Options) -> Result<()> {

@@ -131,6 +131,18 @@ pub mod dsl {
     };
 }
 
+/// Committed results into another system, exactly once. Start at [`Database`](database::Database).
+pub mod database {
+    pub use millbeck_processor::database::{Database, Refused, SinkBatch, SinkPartition};
+    pub use millbeck_processor::topology::DatabaseSink;
+}
+
+/// Tables of PostgreSQL as [databases](database) for a sink. Start at [`Postgres`](postgres::Postgres).
+#[cfg(feature = "postgres")]
+pub mod postgres {
+    pub use millbeck_postgres::{Postgres, PostgresConnection, PostgresTable, ToSql};
+}
+
 /// Storage of your own under a store of any kind: see [`StoreBuilder::backend`].
 pub mod backend {
     pub use millbeck_processor::store::{Backend, KeyRange, StorePart, Update};
@@ -172,6 +184,9 @@ pub mod manual {
     pub mod configuration {}
     #[doc = millbeck_manual::page!("clients")]
     pub mod clients {}
+    #[cfg(any(not(doctest), feature = "postgres"))]
+    #[doc = millbeck_manual::page!("databases")]
+    pub mod databases {}
     #[doc = millbeck_manual::page!("development")]
     pub mod development {}
     #[doc = millbeck_manual::page!("differences")]

@@ -24,6 +24,7 @@
 //! | `stream` | Streams, and the operators that keep no state |
 //! | `process` | The operators that run a user's own processor |
 //! | `asynchronous` | The operators whose closures can `.await` |
+//! | `database` | The operator that writes a stream to a database |
 //! | `deduplicate` | The operators that drop repeated records |
 //! | `table` | Tables and their operators, and turning a stream into a table |
 //! | `aggregate` | Grouped streams and their aggregates, with or without windows |
@@ -34,6 +35,7 @@ mod aggregate;
 mod asynchronous;
 mod builder;
 mod data;
+mod database;
 mod deduplicate;
 mod graph;
 mod join;

@@ -1,5 +1,7 @@
 //! The test driver, which runs a topology's tasks and stands in for the broker between them.
 
+mod databases;
+
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -13,6 +15,7 @@ use millbeck_core::{
 };
 use millbeck_stores::{Home, Stamp, StoreSpec, TaskState};
 
+use self::databases::Unwritten;
 use crate::access::{GlobalState, StoreKind};
 use crate::flow::graph::Role;
 use crate::flow::{Counts, Failure};
@@ -137,6 +140,7 @@ impl TestDriverBuilder {
         let mut driver = TestDriver {
             tasks: tasks.collect(),
             globals,
+            unwritten: Unwritten::new(&topology),
             topology,
             topics: HashMap::new(),
             in_transit: VecDeque::new(),
@@ -158,7 +162,8 @@ impl TestDriverBuilder {
 /// method returns once its effects have gone all the way, through any repartition topic, and have been
 /// committed. After an error, the task that failed stays stopped.
 ///
-/// Async calls are the exception: they run only in [`finish_calls`](Self::finish_calls).
+/// There are two exceptions. Async calls run only in [`finish_calls`](Self::finish_calls), and databases are
+/// written only in [`write_to_databases`](Self::write_to_databases).
 ///
 /// ```
 /// use millbeck::serdes::Utf8;
@@ -183,6 +188,7 @@ pub struct TestDriver {
     topics: HashMap<Arc<str>, TopicState>,
     /// Records on their way to a task, each with the indices of that task and of its input.
     in_transit: VecDeque<((usize, usize), Fetched)>,
+    unwritten: Unwritten,
     /// The stamp for the writes that a test makes to stores. Its timestamp is the driver's wall clock.
     stamp: Stamp,
     auto_commit: bool,
@@ -495,6 +501,7 @@ impl TestDriver {
         let state = self.topics.entry(topic.clone()).or_default();
         let next_offset = state.next_offsets.entry(partition).or_default();
         let offset = std::mem::replace(next_offset, *next_offset + 1);
+        self.unwritten.note(topic, partition, &raw, offset);
         let mut globals = self.topology.global_stores().iter().enumerate();
         let global = globals.find(|(_, store)| store.followed_topic() == Some(topic));
         if let Some((index, store)) = global {

@@ -17,6 +17,7 @@
 //! | `wrapper` | The hook around every call of a processor |
 //! | `memos` | Named numbers that a task commits with its offsets |
 //! | `output` | What a task's sinks have written, until the runtime takes it |
+//! | `database` | The trait for a system that takes committed results exactly once |
 //! | `plan` | The fixed descriptions of a topology's stores, topics and async nodes |
 //! | `placement` | Checking that equal keys reach the same task |
 //! | `settings` | What a task is told of the configuration |
@@ -31,6 +32,7 @@
 
 mod access;
 mod asynchronous;
+pub mod database;
 mod driver;
 mod flow;
 mod memos;

@@ -3,12 +3,16 @@
 mod asynchronous;
 mod changes;
 mod compiler;
+mod databases;
 mod dead_letters;
 mod dsl;
 mod ergonomics;
 mod errors;
 mod java_stores;
 mod keys;
+#[path = "../support/ledger.rs"]
+#[allow(dead_code, reason = "shared with the other test programs")]
+mod ledger;
 mod migrations;
 mod operators;
 mod processors;

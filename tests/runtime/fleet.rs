@@ -1,5 +1,8 @@
 //! Instances as real processes on a real broker, exactly once, under steady input.
 
+#[cfg(feature = "postgres")]
+mod postgres;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader};

@@ -33,6 +33,7 @@ mod changing;
 mod cli;
 mod conformance;
 mod crashes;
+mod databases;
 mod defaults;
 mod dsl;
 mod event_time;

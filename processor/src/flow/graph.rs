@@ -11,6 +11,7 @@ use std::sync::Arc;
 use millbeck_core::partitioner::Partitioner;
 
 use super::{Reader, Step};
+use crate::database::DatabasePlan;
 use crate::placement::Partitioners;
 use crate::plan::{
     Calls, Destination, Id, NodeTiming, OffsetReset, StorePlace, StorePlan, Subscription, Timing,
@@ -31,6 +32,8 @@ pub struct SubTopology {
     pub store_sources: Vec<Vec<usize>>,
     /// How the sub-topology depends on event time, and passes it on.
     pub timing: Timing,
+    /// Set if the sub-topology is that of a database sink. It then has one source, and no other work.
+    pub database: Option<Arc<DatabasePlan>>,
     /// All nodes. Parents come before their children.
     pub(crate) nodes: Vec<NodePlan>,
     /// The largest number of async nodes on any one path through the sub-topology.
@@ -120,6 +123,8 @@ pub(crate) enum Role {
     /// `None` until the user has supplied the processor.
     Processor(Option<StepFactory>),
     Sink(Destination, StepFactory),
+    /// Stands for a database, which is written from outside the task.
+    Database(Arc<DatabasePlan>),
 }
 
 /// The index of a node's main output. Its branches have the indices after this.
@@ -176,7 +181,7 @@ impl NodePlan {
 
         match &self.role {
             Role::Processor(Some(new_step)) | Role::Sink(_, new_step) => new_step(settings),
-            Role::Processor(None) | Role::Source(_) => Box::new(Passive),
+            Role::Processor(None) | Role::Source(_) | Role::Database(_) => Box::new(Passive),
         }
     }
 }

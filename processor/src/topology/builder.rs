@@ -37,7 +37,7 @@ pub struct TopologyBuilder {
     nodes: Vec<Draft>,
     stores: Vec<StorePlan>,
     renames: Renames,
-    mistakes: Vec<String>,
+    pub(super) mistakes: Vec<String>,
 }
 
 millbeck_core::debug_by_name!(TopologyBuilder);
@@ -280,7 +280,13 @@ impl TopologyBuilder {
     }
 
     /// Adds a node. `name` is the user's choice, and `label` is the default if there is none.
-    fn add(&mut self, name: Option<String>, label: String, role: Role, parents: Vec<Outlet>) -> Id {
+    pub(super) fn add(
+        &mut self,
+        name: Option<String>,
+        label: String,
+        role: Role,
+        parents: Vec<Outlet>,
+    ) -> Id {
         let (id, named) = (Id::fresh(), name.is_some());
         let is_processor = matches!(role, Role::Processor(_));
         self.nodes.push(Draft {

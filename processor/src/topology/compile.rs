@@ -235,6 +235,7 @@ fn link(drafts: Vec<Draft>, stores: &[StorePlan], globals: &Arc<[StorePlan]>) ->
                 sub.sources.push(source.clone());
             }
             Role::Sink(destination, _) => sub.destinations.push(destination.clone()),
+            Role::Database(plan) => sub.database = Some(plan.clone()),
             Role::Processor(_) => {}
         }
         for parent in parents {

@@ -14,7 +14,7 @@ impl Topology {
             text += &format!("  Sub-topology: {number}\n");
             for (index, node) in sub.nodes.iter().enumerate() {
                 text += &format!("    {}\n", heading(sub, node));
-                if !matches!(node.role, Role::Sink(..)) {
+                if !matches!(node.role, Role::Sink(..) | Role::Database(_)) {
                     text += &format!(
                         "      --> {}\n",
                         names(node.children().map(|child| &sub.nodes[child]))
@@ -60,6 +60,7 @@ fn heading(sub: &SubTopology, node: &NodePlan) -> String {
             format!("Sink: {name} (topic: {topic})")
         }
         Role::Sink(Destination::Dynamic, _) => format!("Sink: {name} (topic chosen per record)"),
+        Role::Database(_) => format!("Sink: {name} (database)"),
     }
 }
 

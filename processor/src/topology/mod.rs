@@ -6,6 +6,7 @@
 
 mod builder;
 mod compile;
+mod database_sink;
 mod describe;
 mod node;
 mod picture;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 use millbeck_core::{Error, ErrorKind, Optimization};
 
 pub use self::builder::TopologyBuilder;
+pub use self::database_sink::DatabaseSink;
 pub use self::node::Node;
 pub use self::picture::{Figure, Picture};
 pub use self::processor_builder::ProcessorBuilder;

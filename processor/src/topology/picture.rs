@@ -78,7 +78,7 @@ impl Picture {
             Role::Sink(Destination::Repartition(name), _) => {
                 self.arrow_to(node, Kind::Repartition, name);
             }
-            Role::Sink(Destination::Dynamic, _) | Role::Processor(_) => {}
+            Role::Sink(Destination::Dynamic, _) | Role::Processor(_) | Role::Database(_) => {}
         }
     }
 }

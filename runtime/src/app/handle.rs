@@ -53,10 +53,16 @@ impl Handle {
         *self.state.borrow()
     }
 
-    /// Whether a task's input has been waiting for a serde for 5 s or more, as happens while the schema
-    /// registry is down or refuses the credentials. The cause is logged.
+    /// Whether a task has been waiting for 5 s or more for a serde or for a sink's database. That happens while
+    /// the schema registry or the database is down, or refuses the credentials. The cause is logged.
     pub fn is_stalled(&self) -> bool {
-        std::sync::Arc::strong_count(&self.tasks.stalled) > 1
+        self.stalled_on().is_some()
+    }
+
+    /// What a stalled task is waiting for.
+    pub(crate) fn stalled_on(&self) -> Option<&'static str> {
+        let serde = (Arc::strong_count(&self.tasks.stalled) > 1).then_some("a serde");
+        serde.or_else(|| self.tasks.database_waits.is_any_stalled().then_some("a database"))
     }
 
     /// Lists every instance of the application, with its active and standby tasks.
@@ -77,17 +83,17 @@ impl Handle {
     /// Stops this instance's tasks from taking records and from punctuating. The instance keeps its tasks
     /// and commits what they have done. Restores, standbys and queries go on.
     pub fn pause(&self) {
-        self.tasks.paused.send_replace(true);
+        self.tasks.pauses.send_modify(|pauses| pauses.by_user = true);
     }
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&self) {
-        self.tasks.paused.send_replace(false);
+        self.tasks.pauses.send_modify(|pauses| pauses.by_user = false);
     }
 
     /// Whether this instance is paused.
     pub fn is_paused(&self) -> bool {
-        *self.tasks.paused.borrow()
+        self.tasks.pauses.borrow().by_user
     }
 
     /// Tells the application to close, and returns without waiting. `Application::run_until` returns once

@@ -34,6 +34,15 @@ pub(crate) async fn admit(
         return Err(Error::new(ErrorKind::Config, message)
             .advise("Pass the `StreamsBuilder` itself to `start`, or `config.optimization()` to its `build`"));
     }
+    let mut sinks = topology.sub_topologies().iter().filter_map(|sub| sub.database.as_ref());
+    if let Some(sink) = sinks.find(|_| config.guarantee != Guarantee::ExactlyOnce) {
+        let message = format!(
+            "at least once, the database sink {:?} could be given a result twice",
+            sink.name
+        );
+        return Err(Error::new(ErrorKind::Config, message)
+            .advise("Set processing.guarantee=exactly_once_v2"));
+    }
     let topics = Topics::look(cluster, topology, config, None).await?;
     adoption::guard(cluster, topology, config, &topics).await?;
     losses::check(cluster, topology, config, &topics).await?;

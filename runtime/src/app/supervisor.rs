@@ -24,6 +24,7 @@ use crate::group::Membership;
 use crate::observe::State;
 use crate::state::globals::Globals;
 use crate::state::local_state;
+use crate::tasks::database::backlog;
 use crate::tasks::manager::TaskManager;
 
 /// Leaving the group starts a rebalance, during which no member can lock a task. So a closing instance
@@ -91,6 +92,7 @@ impl Supervisor {
             never = local_state::tend(&handle.stores, |task| handle.group.has_moved_away(task)) => match never {},
             never = publish_metrics(&handle) => match never {},
             never = purge(&handle.stores) => match never {},
+            never = backlog::hold_input_back(&handle.tasks) => match never {},
         };
         handle.app.shutdown.begin();
         let attended = attending.as_mut().output_mut().map_or(Ok(()), |outcome| outcome.clone());

@@ -8,10 +8,14 @@ use std::time::Duration;
 use millbeck_core::{TaskId, TopicPartition};
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::Result;
+use crate::cluster::{CommittedOffset, Result, offsets};
 use crate::config::Guarantee;
 use crate::state::StateContext;
 use crate::state::live_tasks::{Role, TaskView};
+
+/// The name of a memo (a named number in an offset's metadata) that a database sink's task commits. It is the
+/// offset from which the sink's topic must be kept, in case the database goes back.
+pub(crate) const KEEP_FROM_MEMO: &str = "millbeck.keep-from";
 
 /// For each partition, the offset before which its records can go.
 type Starts = BTreeMap<TopicPartition, i64>;
@@ -55,21 +59,30 @@ fn lasting(history: &mut VecDeque<(Instant, Starts)>, latest: Starts, age: Durat
     starts
 }
 
-/// The committed offsets of the repartition partitions that `tasks` read.
+/// For the repartition partitions that `tasks` read, the offset before which no record is needed any more.
 async fn processed(context: &StateContext, tasks: &[TaskId]) -> Result<Starts> {
-    let plan = context.app.topic_plan();
-    let inputs = tasks.iter().filter(|&&task| plan.has(task)).flat_map(|&it| plan.inputs_of(it));
-    let partitions =
-        Vec::from_iter(inputs.filter(|(topic, _)| topic.repartition).map(|(_, at)| at));
-    if partitions.is_empty() {
+    let (plan, subs) = (context.app.topic_plan(), context.app.topology.sub_topologies());
+    let inputs = tasks.iter().filter(|&&task| plan.has(task)).flat_map(|&task| {
+        let is_for_database = subs[task.sub_topology as usize].database.is_some();
+        let repartitions = plan.inputs_of(task).filter(|(topic, _)| topic.repartition);
+        repartitions.map(move |(_, at)| (at, is_for_database))
+    });
+    let inputs = Vec::from_iter(inputs);
+    if inputs.is_empty() {
         return Ok(Starts::new());
     }
-    let committed = context.app.cluster.committed(partitions.clone()).await?;
-    Ok(partitions
-        .into_iter()
-        .zip(committed)
-        .filter_map(|(at, it)| Some((at, it?.offset)))
-        .collect())
+    let partitions = inputs.iter().map(|(at, _)| at.clone()).collect();
+    let committed = context.app.cluster.committed(partitions).await?;
+    let start = |((at, is_for_database), committed): ((_, bool), Option<CommittedOffset>)| {
+        let committed = committed?;
+        Some((at, if is_for_database { kept_from(&committed)? } else { committed.offset }))
+    };
+    Ok(inputs.into_iter().zip(committed).filter_map(start).collect())
+}
+
+fn kept_from(committed: &CommittedOffset) -> Option<i64> {
+    let memo = offsets::memos(committed).into_iter().find(|(name, _)| **name == *KEEP_FROM_MEMO);
+    memo.map(|(_, offset)| offset.min(committed.offset))
 }
 
 /// For the changelogs of `tasks` that allow deletion, the offset before which every record has expired.

@@ -139,22 +139,20 @@ impl Routes {
     ///
     /// - `GET /health/live` fails once the application has stopped.
     /// - `GET /health/ready` succeeds while it is [`Running`](State::Running) and is not stalled on a
-    ///   serde.
+    ///   serde or a database.
     pub fn health<S: Clone + Send + Sync + 'static>(&self) -> Router<S> {
         let probe = |passes: fn(State, bool) -> bool| {
             let handle = self.handle.clone();
             get(async move || {
-                let (state, is_stalled) = (handle.state(), handle.is_stalled());
+                let (state, stalled_on) = (handle.state(), handle.stalled_on());
+                let waiting = stalled_on.map(|it| format!(", and waiting for {it}"));
                 (
-                    if passes(state, is_stalled) {
+                    if passes(state, stalled_on.is_some()) {
                         StatusCode::OK
                     } else {
                         StatusCode::SERVICE_UNAVAILABLE
                     },
-                    format!(
-                        "{state:?}{}",
-                        if is_stalled { ", and waiting for a serde" } else { "" }
-                    ),
+                    format!("{state:?}{}", waiting.unwrap_or_default()),
                 )
             })
         };

@@ -10,13 +10,17 @@
 //! - `takeover` finds a task's start offsets and restores its stores.
 //! - `moved_stores` finds an operator's committed numbers after a new topology has moved its store.
 //! - `actor` runs an active task.
+//! - `database` runs the task of a database sink, in place of an actor.
+//! - `pauses` says which tasks may take no input.
 //! - `standby` keeps the stores of a standby task up to date.
 //! - `event_time` tells tasks how far in event time the writers of their inputs have got.
 
 mod actor;
+pub(crate) mod database;
 pub(crate) mod event_time;
 pub(crate) mod manager;
 mod moved_stores;
+mod pauses;
 mod round;
 mod standby;
 mod takeover;
@@ -27,6 +31,7 @@ use tokio::sync::{Notify, watch};
 
 use self::event_time::Outages;
 use self::moved_stores::MovedStores;
+use self::pauses::Pauses;
 use crate::group::GroupContext;
 use crate::state::StateContext;
 use crate::topics::AppContext;
@@ -36,7 +41,7 @@ pub(crate) struct TaskContext {
     pub app: Arc<AppContext>,
     pub stores: Arc<StateContext>,
     pub group: Arc<GroupContext>,
-    pub paused: watch::Sender<bool>,
+    pub pauses: watch::Sender<Pauses>,
     /// Asks the committer for a commit, from outside the tasks.
     pub commit_wanted: Arc<Notify>,
     /// A counter, read with `Arc::strong_count`. A task holds a clone while it has deferred work (a
@@ -45,21 +50,23 @@ pub(crate) struct TaskContext {
     pub unfinished: Arc<()>,
     /// A counter like `unfinished`. A task holds a clone while its input is stalled, waiting for a serde.
     pub stalled: Arc<()>,
+    pub database_waits: database::Waits,
     outages: Mutex<Outages>,
     moved_stores: MovedStores,
 }
 
 impl TaskContext {
     pub fn new(group: Arc<GroupContext>) -> Self {
-        let (paused, commit_wanted, unfinished, stalled, outages) = Default::default();
+        let (pauses, commit_wanted, unfinished, stalled, outages) = Default::default();
         Self {
             app: group.app.clone(),
             stores: group.stores.clone(),
             group,
-            paused,
+            pauses,
             commit_wanted,
             unfinished,
             stalled,
+            database_waits: Default::default(),
             outages,
             moved_stores: MovedStores::default(),
         }

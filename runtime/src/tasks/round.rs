@@ -122,6 +122,7 @@ impl Round {
         looker.spawn(looks.clone().serve(context.clone(), topics.plan.clone()).in_current_span());
         let resources = RoundResources {
             writers: topics.writers_hash(&context.app.topology),
+            member_id: membership_state.map(|it| it.1.member_id.clone()).unwrap_or_default(),
             context,
             topics,
             input,

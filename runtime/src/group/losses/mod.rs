@@ -43,7 +43,10 @@ pub(crate) async fn check(
 }
 
 /// The `key=value` setting that accepts the loss in `topics`, for the advice in an error.
-fn accepting<'a>(config: &'a Config, topics: impl IntoIterator<Item = &'a str>) -> String {
+pub(crate) fn accepting<'a>(
+    config: &'a Config,
+    topics: impl IntoIterator<Item = &'a str>,
+) -> String {
     let all = config.accepted_losses.iter().map(String::as_str).chain(topics);
     format!("{ACCEPTED_LOSSES}={}", Vec::from_iter(all).join(","))
 }

@@ -18,9 +18,9 @@ use crate::cluster::Consumer;
 use crate::commit::committer::ToCommitter;
 use crate::state::checkpoint::Checkpoints;
 use crate::state::restore::Restore;
-use crate::tasks::TaskContext;
 use crate::tasks::event_time::Looks;
 use crate::tasks::takeover::{Latest, Takeover};
+use crate::tasks::{TaskContext, database};
 use crate::topics::Topics;
 
 /// A task's stores and file, which stay with the instance from one round to the next.
@@ -35,6 +35,8 @@ pub(crate) struct OpenStores {
 pub(crate) struct RoundResources {
     pub context: Arc<TaskContext>,
     pub topics: Arc<Topics>,
+    /// The member id under which the instance was given its tasks. Empty for a shadow, which is no member.
+    pub member_id: String,
     /// A hash that changes when a repartition topic may have got another writer. See
     /// [`Topics::writers_hash`].
     pub writers: u32,
@@ -77,9 +79,13 @@ pub(crate) async fn run(
         () = stop_requested(stop_mode.clone(), StopMode::Finish) => return (local, true),
         starts = takeover => starts,
     };
-    match starts {
-        Ok(starts) => Actor::run(resources, id, local, starts, stop_mode).await,
-        Err(error) => {
+    let sink = context.app.topology.sub_topologies()[id.sub_topology as usize].database.clone();
+    match (starts, sink) {
+        (Ok(starts), Some(sink)) => {
+            (local, database::run(&resources, (id, &sink), &starts[0], stop_mode).await)
+        }
+        (Ok(starts), None) => Actor::run(resources, id, local, starts, stop_mode).await,
+        (Err(error), _) => {
             let _ = resources.failures.send((id, error.in_task(id).into()));
             (local, false)
         }

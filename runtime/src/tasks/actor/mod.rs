@@ -184,7 +184,7 @@ impl Actor {
         let (deadline, deadlines) = watch::channel(None);
         let mut timer = std::pin::pin!(timer_stream(&context.app, deadlines));
         let mut dismissed = std::pin::pin!(stop_requested(stop_mode, StopMode::Finish));
-        let mut paused = self.resources.context.paused.subscribe();
+        let mut pauses = self.resources.context.pauses.subscribe();
         let inputs = self.inputs.iter().map(|(at, _)| at.clone()).collect();
         let topics = self.resources.topics.clone();
         let mut announced =
@@ -192,7 +192,7 @@ impl Actor {
         self.is_announced = announced.as_mut().now_or_never().is_some();
         self.outbox.extend((!self.is_announced).then_some(ToCommitter::CommitWanted));
         let (mut more, pace) = (true, self.resources.context.stores.pace.share());
-        self.paused = *paused.borrow_and_update();
+        self.paused = pauses.borrow_and_update().covers(self.id);
         loop {
             let open = self.takes_input();
             if let Some(looks) = &mut looks {
@@ -219,7 +219,7 @@ impl Actor {
                 },
                 () = &mut dismissed, if !self.commit.is_finishing() => self.finish(),
                 () = &mut announced, if !self.is_announced => self.is_announced = true,
-                Ok(()) = paused.changed() => self.paused = *paused.borrow_and_update(),
+                Ok(()) = pauses.changed() => self.paused = pauses.borrow_and_update().covers(self.id),
                 permit = self.resources.committer.clone().reserve_owned(), if to_send => {
                     let Ok(permit) = permit else { return Ok(()) };
                     let message = self.outbox.pop_front();

@@ -1,0 +1,114 @@
+//! A sink's database has gone back, has lost its positions, or has those of a topic that is gone.
+
+use std::time::Duration;
+
+use millbeck::{ConfigBuilder, Error, Topology};
+
+use super::ledger::{Ledger, Tables};
+use super::{SINK_TOPIC, assert_counted, books, counting_into};
+use crate::bed::*;
+use crate::topologies::assert_mentions;
+
+fn purging(config: ConfigBuilder) -> ConfigBuilder {
+    config.set("repartition.purge.interval.ms", 100)
+}
+
+/// The error with which a start fails. The database must be left as it was.
+async fn refusal(bed: &Bed, topology: &Topology, ledger: &Ledger) -> Error {
+    let before = ledger.state().tables.clone();
+    let application = bed.start(topology).await;
+    let error = within(application.failed()).await;
+    drop(application.close().await);
+    assert_eq!(ledger.state().tables, before);
+    error
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_database_that_goes_back_is_given_its_results_again_though_no_input_comes() {
+    let (bed, ledger) = (Bed::kafka(), Ledger::default());
+    let (input, _) = bed.in_and_out(2).await;
+    let application = bed.start_with(&counting_into(&bed, books(), &ledger), purging).await;
+    bed.produce_keys(&input, 6, 10).await;
+    within(application.drain()).await.unwrap();
+    let backup = ledger.state().tables.clone();
+    bed.produce_keys(&input, 6, 10).await;
+    within(application.drain()).await.unwrap();
+
+    ledger.state().tables = backup;
+    until(async || ledger.state().tables.rows.len() >= 120).await;
+    finish(application).await;
+    assert_counted(&ledger, 6, 20);
+    let extents = bed.broker().watermarks(&bed.name(SINK_TOPIC)).await;
+    assert!(extents.iter().all(|&(start, _)| start == 0), "{extents:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_database_that_is_behind_the_purge_is_refused_until_the_loss_is_accepted() {
+    let (bed, ledger) = (Bed::kafka(), Ledger::default());
+    let ((input, _), topic) = (bed.in_and_out(1).await, bed.name(SINK_TOPIC));
+    let topology = counting_into(&bed, books().keep_for(Duration::ZERO), &ledger);
+    let application = bed.start_with(&topology, purging).await;
+    bed.produce_keys(&input, 1, 2).await;
+    within(application.drain()).await.unwrap();
+    let backup = ledger.state().tables.clone();
+    bed.produce_keys(&input, 1, 2).await;
+    within(application.drain()).await.unwrap();
+    until(async || bed.broker().watermarks(&topic).await.iter().all(|it| it.0 == it.1)).await;
+    application.close().await.unwrap();
+
+    ledger.state().tables = backup;
+    let error = refusal(&bed, &topology, &ledger).await;
+    assert_mentions(&error, &["has gone back", "purged", &format!("accept.loss.in={topic}")]);
+    bed.produce_keys(&input, 1, 1).await;
+    let accepting = bed.start_with(&topology, |it| it.set("accept.loss.in", &topic)).await;
+    assert_eq!(finish(accepting).await.offset_resets, 1);
+    assert_eq!(ledger.by_key()["k0"], [1, 2, 5]);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_position_that_is_lost_damaged_or_ahead_is_refused_and_the_advice_mends_it() {
+    let (bed, ledger) = (Bed::kafka(), Ledger::default());
+    let ((input, _), topology) = (bed.in_and_out(1).await, counting_into(&bed, books(), &ledger));
+    bed.produce_keys(&input, 1, 5).await;
+    finish(bed.start(&topology).await).await;
+
+    let stored = ledger.state().tables.positions.remove(&0).unwrap();
+    let lost = refusal(&bed, &topology, &ledger).await.to_string();
+    assert_mentions(&lost, &["has no position", "store the position v1:"]);
+
+    let mut ahead = Vec::from_iter(stored.split(':'));
+    ahead[2] = "5000";
+    for (position, complaint) in
+        [("5".into(), "cannot read its position"), (ahead.join(":"), "cut short")]
+    {
+        ledger.state().tables.positions.insert(0, position);
+        assert_mentions(&refusal(&bed, &topology, &ledger).await, &[complaint]);
+    }
+
+    let advised = lost.split([' ', '.']).find(|word| word.starts_with("v1:")).unwrap();
+    ledger.state().tables.positions.insert(0, advised.into());
+    bed.produce_keys(&input, 1, 5).await;
+    finish(bed.start(&topology).await).await;
+    assert_counted(&ledger, 1, 10);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn after_a_reset_nothing_is_written_again_until_the_positions_are_deleted() {
+    let (bed, ledger) = (Bed::kafka(), Ledger::default());
+    let ((input, _), topology) = (bed.in_and_out(1).await, counting_into(&bed, books(), &ledger));
+    bed.produce_keys(&input, 2, 5).await;
+    finish(bed.start(&topology).await).await;
+    let (id, address) = (&bed.id, &bed.broker().address);
+    crate::cli::tool(format!("reset {id} --execute --bootstrap-server {address}")).await.unwrap();
+    until(async || !bed.has_topic("millbeck-control").await).await;
+
+    let error = refusal(&bed, &topology, &ledger).await;
+    assert_mentions(&error, &["an earlier topic", "delete the sink's positions"]);
+    ledger.state().tables = Tables::default();
+    finish(bed.start(&topology).await).await;
+    assert_counted(&ledger, 2, 5);
+}

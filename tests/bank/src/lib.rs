@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 use millbeck::dsl::{FixedKey, Materialized, StreamsBuilder, TimeWindows};
+use millbeck::postgres::Postgres;
 use millbeck::serdes::{I64, Json, Utf8};
 use millbeck::{
     Calls, Context, KeyValue, Optimization, Processor, Record, Result, StoreBuilder, Topology,
+    Windowed,
 };
 
 use crate::audit::WINDOW_MS;
@@ -64,6 +66,12 @@ impl Processor for Post {
 
 /// Two sub-topologies, of which the second has three stores.
 pub fn topology(shape: Shape) -> Result<Topology> {
+    topology_with(shape, None)
+}
+
+/// As [`topology`]. With `postgres`, the postings also go to its table `postings`, and each window's latest sum
+/// to `turnover`.
+pub fn topology_with(shape: Shape, postgres: Option<&Postgres>) -> Result<Topology> {
     let builder = StreamsBuilder::new();
     let balances = StoreBuilder::key_value("balances", Utf8, Json::new());
     let balances = builder.store(if shape.in_memory { balances.in_memory() } else { balances });
@@ -76,20 +84,35 @@ pub fn topology(shape: Shape) -> Result<Topology> {
         .with_key_serde(Utf8)
         .with_value_serde(Json::<Leg>::new())
         .repartition("legs");
-    legs.join_table(&accounts, "branch", |_, leg, branch| Ok((leg, branch)))
+    let postings = legs
+        .join_table(&accounts, "branch", |_, leg, branch| Ok((leg, branch)))
         .process_values("post", move |node| {
             let balances = node.attach(&balances);
             move || Post(balances)
         })
-        .with_value_serde(Utf8)
-        .to("postings");
+        .with_value_serde(Utf8);
+    postings.to("postings");
     let windows = TimeWindows::tumbling(Duration::from_millis(WINDOW_MS as u64)).grace(shape.grace);
-    legs.map_values(|_, (_, cents)| Ok(cents.abs()))
+    let turnover = legs
+        .map_values(|_, (_, cents)| Ok(cents.abs()))
         .with_value_serde(I64)
         .group_by_key()
         .windowed_by(windows)
         .reduce(|sum, cents| Ok(sum + cents), Materialized::named("turnover"))
-        .to_stream()
-        .to("turnover");
+        .to_stream();
+    turnover.to("turnover");
+    if let Some(postgres) = postgres {
+        let table = postgres
+            .append_to::<String, String>("postings")
+            .column("account", |it| Ok(it.key.clone()))
+            .column("posting", |it| Ok(it.value.clone()));
+        postings.to_database("postings-table", table);
+        let table = postgres
+            .upsert_into::<Windowed<String>, Option<i64>>("turnover")
+            .key("account", |it| Ok(it.key.key.clone()))
+            .key("start", |it| Ok(it.key.start.as_millis()))
+            .column("cents", |it| Ok(it.value));
+        turnover.to_database("turnover-table", table);
+    }
     Ok(builder.build(if shape.optimized { Optimization::ALL } else { Optimization::NONE })?)
 }

@@ -38,6 +38,8 @@ impl ProducerContext for Failures {
 pub struct Clients {
     config: ClientConfig,
     codec: String,
+    /// The bank's internal topics, each after the one that feeds it.
+    internal: Vec<&'static str>,
 }
 
 fn partitions(topic: &str) -> Result<TopicPartitionList> {
@@ -51,7 +53,7 @@ fn ends(consumer: &BaseConsumer, topic: &str) -> Option<i64> {
     (0..PARTITIONS).map(|it| Some(consumer.fetch_watermarks(topic, it, TIMEOUT).ok()?.1)).sum()
 }
 
-fn wait(what: &str, mut is_ready: impl FnMut() -> bool) -> Result<()> {
+pub fn wait(what: &str, mut is_ready: impl FnMut() -> bool) -> Result<()> {
     let began = Instant::now();
     while !is_ready() {
         ensure!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
@@ -61,12 +63,16 @@ fn wait(what: &str, mut is_ready: impl FnMut() -> bool) -> Result<()> {
 }
 
 impl Clients {
-    pub fn new(brokers: &Brokers, codec: &str) -> Self {
+    pub fn new(brokers: &Brokers, codec: &str, has_database: bool) -> Self {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", brokers.addresses(Port::Direct));
         config.set("reconnect.backoff.max.ms", "500").set("group.id", "bank");
         config.set("enable.auto.commit", "false");
-        Self { config, codec: codec.into() }
+        let mut internal = vec!["bank-legs-repartition"];
+        if has_database {
+            internal.extend(["bank-postings-table-repartition", "bank-turnover-table-repartition"]);
+        }
+        Self { config, codec: codec.into(), internal }
     }
 
     /// A new one each time: one that has been through a failover can go on asking the wrong broker.
@@ -143,7 +149,7 @@ impl Clients {
             Some(ends(&watcher, topic)? - done?)
         };
         // In this order: what committed transfers have caused is within the later ends.
-        Some(lag("transfers")?.abs() + lag("bank-legs-repartition")?.abs())
+        ["transfers"].iter().chain(&self.internal).map(|topic| Some(lag(topic)?.abs())).sum()
     }
 
     /// Reads all output, read-committed, once every transaction has been decided.

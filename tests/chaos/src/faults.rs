@@ -13,6 +13,7 @@ use rand::{Rng, SeedableRng};
 
 use crate::brokers::Brokers;
 use crate::clients::Clients;
+use crate::database::Database;
 use crate::instances::Instances;
 use crate::proxy::{Effect, Proxy, Rule};
 use crate::{NODES, Options};
@@ -23,6 +24,7 @@ enum Fault {
     Network(Effect),
     /// The leader of this topic's first partition.
     KillLeaderOf(&'static str),
+    CrashDatabase,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +37,7 @@ enum Blow {
     FullDisk,
 }
 
-const DECK: [Fault; 14] = [
+const DECK: [Fault; 15] = [
     Fault::Instance(Blow::Freeze),
     Fault::Instance(Blow::Freeze),
     Fault::Instance(Blow::Kill),
@@ -50,6 +52,7 @@ const DECK: [Fault; 14] = [
     Fault::KillLeaderOf("bank-balances-changelog"),
     Fault::KillLeaderOf("__consumer_offsets"),
     Fault::KillLeaderOf("__transaction_state"),
+    Fault::CrashDatabase,
 ];
 
 /// A fault that has begun.
@@ -58,6 +61,7 @@ enum Harm {
     Instance(usize, Blow),
     Network(Rule),
     Broker(usize),
+    Database,
 }
 
 pub struct Saboteur {
@@ -109,6 +113,7 @@ impl Saboteur {
         may_begin: bool,
         instances: &mut Instances,
         brokers: &mut Brokers,
+        database: &mut Option<Database>,
         proxy: &Proxy,
         clients: &Clients,
     ) -> Result<()> {
@@ -120,6 +125,7 @@ impl Saboteur {
                     proxy.rules.send_modify(|rules| rules.retain(|it| *it != rule))
                 }
                 Harm::Broker(node) => brokers.held[node] = false,
+                Harm::Database => database.iter_mut().try_for_each(Database::restart)?,
             }
         }
         if !may_begin || now < self.next {
@@ -141,6 +147,10 @@ impl Saboteur {
                 proxy.rules.send_modify(|rules| rules.push(rule));
                 Some(Harm::Network(rule))
             }
+            Fault::CrashDatabase => match database.as_mut().filter(|it| it.is_up()) {
+                Some(database) => database.crash().map(|()| Some(Harm::Database))?,
+                None => None,
+            },
             // Two brokers down would leave nothing to test: no write has enough replicas then.
             Fault::KillLeaderOf(_) if !brokers.are_up() => None,
             Fault::KillLeaderOf(topic) => {

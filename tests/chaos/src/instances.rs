@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result};
 
 use crate::brokers::{Brokers, Port};
+use crate::database::Database;
 use crate::{NODES, Options, signal};
 
 /// The bank's exit code after a storage error, and after one that kept it from starting or closing.
@@ -29,7 +30,13 @@ pub struct Instances {
 }
 
 impl Instances {
-    pub fn new(options: &Options, brokers: &Brokers, directory: &Path, logs: &Path) -> Self {
+    pub fn new(
+        options: &Options,
+        brokers: &Brokers,
+        database: Option<&Database>,
+        directory: &Path,
+        logs: &Path,
+    ) -> Self {
         let guarantee = if options.at_least_once { "at_least_once" } else { "exactly_once_v2" };
         let arguments = format!(
             "{GRACE_SECONDS} bootstrap.servers={} processing.guarantee={guarantee} commit.interval.ms=200 \
@@ -42,6 +49,7 @@ impl Instances {
             options.client_path,
         );
         let mut arguments = Vec::from_iter(arguments.split(' ').map(String::from));
+        arguments.extend(database.map(|it| format!("postgres:{}", it.port)));
         if options.tls {
             let trusted =
                 format!("ssl.truststore.location={}", directory.join("cert.pem").display());

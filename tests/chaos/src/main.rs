@@ -1,7 +1,8 @@
-//! Three brokers and three instances of the bank on loopback, under load and under faults.
+//! Three brokers, a PostgreSQL server and three instances of the bank on loopback, under load and under faults.
 
 mod brokers;
 mod clients;
+mod database;
 mod faults;
 mod instances;
 mod proxy;
@@ -19,6 +20,7 @@ use millbeck_chaos::{Findings, Ledger};
 
 use crate::brokers::Brokers;
 use crate::clients::Clients;
+use crate::database::Database;
 use crate::faults::Saboteur;
 use crate::instances::Instances;
 use crate::proxy::Proxy;
@@ -45,7 +47,7 @@ struct Options {
     /// The mean time from one fault to the next, in seconds
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u64).range(1..))]
     gap: u64,
-    /// Run at least once, and check only that every input has its output
+    /// Run at least once, with no database, and check only that every input has its output
     #[arg(long)]
     at_least_once: bool,
     /// End no instance, and check that memory, threads, descriptors and disk level off
@@ -88,7 +90,8 @@ fn main() -> Result<ExitCode> {
 fn run(options: &Options, directory: &Path, logs: &Path) -> Result<bool> {
     let mut brokers = Brokers::start(directory, logs)?;
     let proxy = Proxy::start(&brokers, options.tls.then_some(directory))?;
-    let clients = Clients::new(&brokers, &options.compression);
+    let mut database = (!options.at_least_once).then(|| Database::start(logs)).transpose()?;
+    let clients = Clients::new(&brokers, &options.compression, database.is_some());
     let ledger = Ledger {
         seed: options.seed,
         accounts: (options.rate * 2).min(10_000),
@@ -97,7 +100,7 @@ fn run(options: &Options, directory: &Path, logs: &Path) -> Result<bool> {
         rate: options.rate,
     };
     clients.prepare(ledger)?;
-    let mut instances = Instances::new(options, &brokers, directory, logs);
+    let mut instances = Instances::new(options, &brokers, database.as_ref(), directory, logs);
     let running = supervise(&mut instances, || clients.lag().map(|_| 0))?;
     ensure!(running, "the application did not begin to commit");
 
@@ -110,7 +113,14 @@ fn run(options: &Options, directory: &Path, logs: &Path) -> Result<bool> {
                 instances.restart_ended()?;
                 brokers.restart_ended()?;
                 let may_begin = began.elapsed().as_secs() < options.seconds;
-                saboteur.step(may_begin, &mut instances, &mut brokers, &proxy, &clients)?;
+                saboteur.step(
+                    may_begin,
+                    &mut instances,
+                    &mut brokers,
+                    &mut database,
+                    &proxy,
+                    &clients,
+                )?;
                 usage.sample(&instances);
                 std::thread::sleep(STEP);
             }
@@ -127,7 +137,14 @@ fn run(options: &Options, directory: &Path, logs: &Path) -> Result<bool> {
     if !drained || found.is_err() {
         brokers.show_transactions()?;
     }
-    let found = found?;
+    let mut found = found?;
+    if let Some(database) = &database {
+        let (rows, in_tables) = database.audit(ledger)?;
+        println!("The database has {rows} postings: {in_tables:?}");
+        found.lost += in_tables.lost;
+        found.duplicated += in_tables.duplicated;
+        found.wrong += in_tables.wrong;
+    }
     let level = !options.soak || usage.report();
     println!("{}", saboteur.summary());
     if options.at_least_once {

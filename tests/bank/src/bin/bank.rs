@@ -1,11 +1,13 @@
-//! One instance, for a chaos run. Its arguments are the grace in seconds, and `key=value` settings.
+//! One instance, for a chaos run. Its arguments are the grace in seconds, `key=value` settings, and
+//! `postgres:PORT` to write the results to that server too.
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
+use millbeck::postgres::Postgres;
 use millbeck::{Application, Config, ErrorKind, Result};
-use millbeck_bank::{ID, Shape, topology};
+use millbeck_bank::{ID, Shape, topology_with};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[global_allocator]
@@ -29,7 +31,11 @@ async fn main() -> Result<ExitCode> {
         Shape { grace, in_memory: false, optimized: false, slow_call: Duration::from_millis(1) };
     let settings = arguments.iter().filter_map(|argument| argument.split_once('='));
     let config = settings.fold(Config::builder(ID), |config, (key, value)| config.set(key, value));
-    let (topology, config) = (topology(shape)?, config.build()?);
+    let port = arguments.iter().find_map(|argument| argument.strip_prefix("postgres:"));
+    let postgres =
+        port.map(|port| Postgres::new(&format!("postgresql://postgres@127.0.0.1:{port}")));
+    let (topology, config) =
+        (topology_with(shape, postgres.transpose()?.as_ref())?, config.build()?);
     let run =
         async { Application::start(topology, config).await?.run_until(interrupt.recv()).await };
     let Err(error) = run.await else { return Ok(ExitCode::SUCCESS) };

@@ -186,6 +186,8 @@ impl Saboteur {
         match blow {
             Blow::Freeze => instances.signal(node, "STOP")?,
             Blow::Kill => instances.kill(node),
+            // A process that has only just started would die of the signal, and count as a failure.
+            Blow::Close if !catches_interrupts(id) => return Ok(None),
             Blow::Close => instances.signal(node, "INT")?,
             Blow::DeleteState => {
                 if self.dice.random_bool(0.5) {
@@ -229,6 +231,18 @@ fn mend(instances: &mut Instances, node: usize, blow: Blow) -> Result<()> {
         (Blow::FullDisk, Some(id)) => limit_files(id, "unlimited"),
         _ => Ok(()),
     }
+}
+
+/// Whether the process has installed its handler for SIGINT.
+fn catches_interrupts(process: u32) -> bool {
+    const SIGINT_BIT: u64 = 1 << 1;
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:"));
+    // Until the child has become the bank, it has the handlers of this program.
+    status.starts_with("Name:\tbank\n")
+        && caught
+            .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+            .is_some_and(|mask| mask & SIGINT_BIT != 0)
 }
 
 /// With a limit of 0 every write to a file fails. Unlike a small file system, that needs no root.

@@ -140,7 +140,7 @@ pub mod database {
 /// Tables of PostgreSQL as [databases](database) for a sink. Start at [`Postgres`](postgres::Postgres).
 #[cfg(feature = "postgres")]
 pub mod postgres {
-    pub use millbeck_postgres::{Postgres, PostgresConnection, PostgresTable, ToSql};
+    pub use millbeck_postgres::{Postgres, PostgresConnection, PostgresTable};
 }
 
 /// Storage of your own under a store of any kind: see [`StoreBuilder::backend`].

@@ -26,4 +26,3 @@ mod table;
 pub use connection::PostgresConnection;
 pub use server::Postgres;
 pub use table::PostgresTable;
-pub use tokio_postgres::types::ToSql;

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 use millbeck::dsl::{FixedKey, Materialized, StreamsBuilder, TimeWindows};
-use millbeck::postgres::Postgres;
 use millbeck::serdes::{I64, Json, Utf8};
 use millbeck::{
     Calls, Context, KeyValue, Optimization, Processor, Record, Result, StoreBuilder, Topology,
     Windowed,
 };
+use millbeck_postgres::Postgres;
 
 use crate::audit::WINDOW_MS;
 

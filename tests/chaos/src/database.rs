@@ -13,7 +13,7 @@ use tokio_postgres::{Client, NoTls};
 
 use crate::brokers::SCRIPTS;
 use crate::clients::wait;
-use crate::signal;
+use crate::{STEP, signal};
 
 /// `postings` has no constraint that would keep a duplicate out. Its `id` records the order of the writes.
 const TABLES: &str = "
@@ -59,8 +59,11 @@ impl Database {
     /// Ends the server with no checkpoint, in the middle of whatever it is doing.
     pub fn crash(&mut self) -> Result<()> {
         let Some(mut server) = self.server.take() else { return Ok(()) };
-        signal("QUIT", server.id())?;
-        server.wait()?;
+        // Until the script has become the server, it ignores this signal.
+        while server.try_wait()?.is_none() {
+            signal("QUIT", server.id())?;
+            std::thread::sleep(STEP / 5);
+        }
         Ok(())
     }
 

@@ -145,6 +145,26 @@ async fn what_the_table_refuses_stops_the_application_with_an_error_that_quotes_
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
+async fn a_locked_table_and_a_read_only_server_are_waited_out() {
+    let server = Server::start(false, "CREATE TABLE log (account text, cents bigint)").await;
+    let table = with_columns(Postgres::new(&server.url("postgres")).unwrap().append_to("log"));
+    let (bed, operator) = (Bed::memory(), server.connect().await);
+    let input = bed.topic("in", 2).await;
+    bed.produce(&input, (0..10_i64).map(|it| raw(&it.to_string(), it.to_be_bytes(), 1))).await;
+    let read_only = "ALTER ROLE postgres SET default_transaction_read_only";
+    operator.batch_execute(&format!("{read_only} = on")).await.unwrap();
+    operator.batch_execute("BEGIN; LOCK log").await.unwrap();
+    let application = bed.start(&topology("books", &input, table).unwrap()).await;
+    until(async || server.log().contains("due to lock timeout")).await;
+    operator.batch_execute("COMMIT").await.unwrap();
+    until(async || server.log().contains("in a read-only transaction")).await;
+    operator.batch_execute(&format!("{read_only} = off")).await.unwrap();
+    assert_eq!(finish(application).await.rollbacks, 0);
+    assert_eq!(server.rows("SELECT count(*), sum(cents) FROM log").await, ["10|45"]);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn tls_is_verified_a_password_is_never_shown_and_a_role_needs_few_rights() {
     let setup = "
         CREATE TABLE log (account text, cents bigint, encrypted boolean);

@@ -78,10 +78,11 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // Unlike a kill, this lets the server end its sessions and free its shared memory.
-        if matches!(self.process.child.try_wait(), Ok(None)) {
+        // Unlike a kill, this lets the server end its sessions and free its shared memory. Until the script has
+        // become the server, it ignores the signal.
+        while matches!(self.process.child.try_wait(), Ok(None)) {
             self.process.signal("QUIT");
-            let _ = self.process.child.wait();
+            std::thread::sleep(std::time::Duration::from_millis(20));
         }
         if std::thread::panicking() {
             println!("the log of PostgreSQL:\n{}", self.log());

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use millbeck::postgres::Postgres;
 use millbeck::{Application, Config, ErrorKind, Result};
 use millbeck_bank::{ID, Shape, topology_with};
+use millbeck_postgres::Postgres;
 use tokio::signal::unix::{SignalKind, signal};
 
 #[global_allocator]

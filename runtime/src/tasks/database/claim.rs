@@ -79,8 +79,7 @@ impl Log {
         };
         let next =
             stored.filter(|it| it.topic_id == topic.id).map(|it| it.next).unwrap_or_default();
-        let truncation = cluster.truncation(input, next).await?;
-        let extent = cluster.extent_reaching(input, truncation.unwrap_or(next.offset)).await?;
+        let (extent, truncation) = cluster.extent_since(input, next).await?;
         let truncation = truncation.or((next.offset > extent.end).then_some(extent.end));
         Ok(Self { topic_id: topic.id, extent, truncation })
     }

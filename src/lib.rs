@@ -136,6 +136,17 @@ pub mod backend {
     pub use millbeck_processor::store::{Backend, KeyRange, StorePart, Update};
 }
 
+/// Copies of an application's offsets and state, to go back to, to clone it from, or to give it more partitions.
+/// [The manual](crate::manual::savepoints) has the recipes.
+pub mod savepoint {
+    #[cfg(feature = "object-store")]
+    pub use millbeck_runtime::savepoint::object_store;
+    pub use millbeck_runtime::savepoint::{
+        Contents, Listed, Location, OffsetMove, Progress, Restore, RestorePlan, RestoredTopic,
+        SavedInput, SavedTopic, Savepoint, Seed, UnsavedStore,
+    };
+}
+
 /// Values to bytes and back. Those with a twin in Java's `Serdes` write the same bytes.
 pub mod serdes {
     pub use millbeck_core::serdes::{
@@ -197,6 +208,8 @@ pub mod manual {
     #[cfg(any(not(doctest), feature = "avro"))]
     #[doc = millbeck_manual::page!("registry")]
     pub mod registry {}
+    #[doc = millbeck_manual::page!("savepoints")]
+    pub mod savepoints {}
     #[doc = millbeck_manual::page!("security")]
     pub mod security {}
     #[cfg(any(not(doctest), feature = "avro"))]

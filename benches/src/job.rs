@@ -25,6 +25,8 @@ pub enum Workload {
     RekeyWindow,
     /// Restore 5 million keys, and restart with them after SIGKILL
     Restore,
+    /// Create, restore and rescale savepoints of a tenth of --records keys, and of all
+    Savepoint,
     /// From input to committed output at 10,000 records a second, and the CPU of an idle application
     Latency,
     /// From the end of a window to its final result, after a re-key, at 10,000 records a second

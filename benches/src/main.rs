@@ -21,6 +21,7 @@ mod placement;
 mod point_fetch;
 mod process;
 mod restore;
+mod savepoint;
 mod scaling;
 mod shadow;
 
@@ -55,6 +56,7 @@ enum Runner {
     Floor(Job),
     Growth(growth::Run),
     Overhead(overhead::Run),
+    Savepoint(savepoint::Run),
 }
 
 #[derive(clap::Args)]
@@ -128,6 +130,7 @@ fn main() -> Result<()> {
         Command::Side(Runner::Floor(job)) => floor::run(&job),
         Command::Side(Runner::Growth(run)) => growth::side(run),
         Command::Side(Runner::Overhead(run)) => overhead::side(run),
+        Command::Side(Runner::Savepoint(run)) => savepoint::side(run),
     }
 }
 
@@ -156,6 +159,7 @@ fn run(options: &Options) -> Result<()> {
         | Workload::StreamJoin
         | Workload::RekeyWindow => Ok(()),
         Workload::Restore => restore::run(&harness, options),
+        Workload::Savepoint => savepoint::run(&harness, options),
         Workload::Latency => latency::run(&harness, options),
         Workload::FinalLatency => final_latency::run(&harness, options),
         Workload::Scaling => scaling::sizes(&harness, options),

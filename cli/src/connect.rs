@@ -1,5 +1,5 @@
-//! The options that say which application and cluster a command is for. They yield an `Operator`, the
-//! runtime's client for an application's status and reset.
+//! The options that say which application and cluster a command is for. They yield its `Config`, or an
+//! `Operator`, the runtime's client for an application's status and reset.
 
 use std::path::PathBuf;
 
@@ -42,6 +42,10 @@ impl Application {
 
 impl Options {
     pub fn operator(&self, application: &Application) -> Result<Operator> {
+        self.config(application).map(Operator::new)
+    }
+
+    pub fn config(&self, application: &Application) -> Result<Config> {
         ensure!(
             self.config.is_some() || self.bootstrap_server.is_some(),
             "there is no cluster to ask. Give --config FILE or --bootstrap-server HOST:PORT"
@@ -55,6 +59,6 @@ impl Options {
         if let Some(servers) = &self.bootstrap_server {
             config = config.bootstrap_servers(servers);
         }
-        Ok(Operator::new(config.set("application.id", application.id()).build()?))
+        Ok(config.set("application.id", application.id()).build()?)
     }
 }

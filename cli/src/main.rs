@@ -3,6 +3,7 @@
 mod connect;
 mod inspect;
 mod reset;
+mod savepoint;
 mod show;
 mod status;
 
@@ -14,7 +15,7 @@ use clap::{Parser, Subcommand};
 
 use crate::show::Screen;
 
-/// Shows, resets and inspects Millbeck applications
+/// Shows, saves, restores, resets and inspects Millbeck applications
 #[derive(Parser)]
 #[command(name = "millbeck", version)]
 struct Arguments {
@@ -33,6 +34,9 @@ enum Command {
     Status(status::Options),
     /// Move a stopped application's input offsets, and delete its internal topics
     Reset(reset::Options),
+    /// Copy an application's offsets and state, or put such a copy back
+    #[command(subcommand)]
+    Savepoint(savepoint::Command),
     /// The stores in a state directory, or the entries of one
     Inspect(inspect::Options),
 }
@@ -44,6 +48,7 @@ fn run(Arguments { command, connection, json }: Arguments) -> Result<()> {
         match command {
             Command::Status(options) => status::run(options, &connection, screen).await,
             Command::Reset(options) => reset::run(options, &connection, screen).await,
+            Command::Savepoint(command) => savepoint::run(command, &connection, screen).await,
             Command::Inspect(options) => inspect::run(&options, screen),
         }
     });

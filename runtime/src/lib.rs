@@ -19,6 +19,7 @@
 //! | `tasks` | An actor for each active task, the standbys, and their restart after a fault |
 //! | `query` | Reading stores from outside their tasks |
 //! | `admin` | What the command-line tool asks of a cluster |
+//! | `savepoint` | Copying an application's offsets and state to files, and back |
 //! | `app` | Starting, supervising and closing an instance, and its public handles |
 //! | `http` | Routed queries, health and the status page |
 //! | `sim` | The deterministic simulation |
@@ -35,6 +36,7 @@ mod group;
 mod http;
 mod observe;
 mod query;
+pub mod savepoint;
 #[cfg(feature = "harness")]
 pub mod sim;
 mod state;

@@ -63,6 +63,7 @@ mod read_only;
 #[cfg(all(feature = "avro", feature = "protobuf"))]
 mod registry;
 mod relay;
+mod savepoints;
 mod security;
 mod shadow;
 mod state;

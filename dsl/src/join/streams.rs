@@ -257,7 +257,8 @@ fn lower<K: Data, L: Data, R: Data, J: Data>(
             Bytes,
             List::new(SideSerde(serdes.1.clone(), serdes.2.clone())),
         );
-        cx.topology.store(options.apply(store))
+        // Each key begins with a timestamp and a byte for the side.
+        cx.topology.store(options.apply(store.with_record_keys_from(size_of::<i64>() + 1)))
     });
 
     let mut node = cx.windowing_processor(lefts.merge(rights));

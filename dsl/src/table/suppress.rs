@@ -149,6 +149,7 @@ impl<K: Data, V: Data, VS> Table<K, V, VS> {
             let serde = || HeldSerde { value: value.clone(), padded: false };
             let store =
                 StoreBuilder::timers(&format!("{}-store", buffer.name), key.clone(), serde())
+                    .with_record_keys_from(0)
                     .changelog_header(HELD_VERSION.0, HELD_VERSION.1);
             let (store, input) = (cx.topology.store(store), cx.input(0));
             let mut node = cx.processor("", input);

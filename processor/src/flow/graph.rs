@@ -84,6 +84,8 @@ pub struct SourcePlan {
     pub offset_reset: Option<OffsetReset>,
     /// Whether the source reads a repartition topic that is partitioned by key, with no custom partitioner.
     pub is_placed_by_key: bool,
+    /// How many bytes at the end of a key have no say in its partition.
+    pub unhashed_tail: usize,
     /// The source's index among the sub-topology's nodes.
     pub(crate) node: usize,
     /// Creates the reader for one partition of this source.

@@ -220,7 +220,8 @@ impl Placements {
         };
         rivals.find(clashes).map_or(Ok(()), |other| {
             Err(disagreement(store, own, other).advise(
-                "Results so far may lack matches: `millbeck reset` has the input processed again",
+                "Results so far may lack matches. To process the input again, restore a savepoint from before \
+                 the mismatch, or else start afresh with `millbeck reset`",
             ))
         })
     }
@@ -278,7 +279,7 @@ fn disagreement(store: &StorePlan, one: &Evidence, other: &Evidence) -> Error {
     let way_on = match (one.topic().filter(|_| one.known().is_some()), other.fitting()) {
         (Some(ours), Some(theirs)) => format!("Set {key}={ours}:{}", theirs.name()),
         _ if one.topic().and(other.topic()).is_none() => {
-            "Go back to the earlier partitioning, or start afresh with `millbeck reset`".into()
+            "To keep the state, go back to the earlier partitioning. Or start afresh with `millbeck reset`".into()
         }
         _ => "Give both the same key serde, and send each through `.repartition(\"name\")`".into(),
     };

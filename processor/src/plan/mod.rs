@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use self::calls::Calls;
 pub use self::store::{Backing, StorePlan, WindowGrid};
-pub(crate) use self::store::{StorePlace, without_paths};
+pub(crate) use self::store::{StorePlace, unhashed_tail, without_paths};
 pub(crate) use self::timing::{Conduct, NodeTiming};
 pub use self::timing::{TimedSink, Timing};
 pub use self::topics::{

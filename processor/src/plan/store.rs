@@ -101,6 +101,8 @@ pub struct StorePlan {
     pub read_only: bool,
     /// Whether the store's keys are known to be those of the records that reach it, as in the DSL.
     pub has_record_keys: bool,
+    /// How many bytes come before the record's key in each of the store's keys, if they are known to end with it.
+    pub(crate) record_key_start: Option<usize>,
     /// Whether the task always commits the store's time: see `StoreBuilder::committing_time`.
     pub(crate) commits_time: bool,
     pub(crate) grid: Option<WindowGrid>,
@@ -139,6 +141,12 @@ impl StorePlan {
             Backing::Source(topic) | Backing::Global(topic) => Some(topic),
             Backing::None | Backing::Changelog(_) => None,
         }
+    }
+
+    /// How many bytes of each key come before and after the part that decides the key's task. `None` if only the
+    /// user's code knows that part.
+    pub fn record_key_margins(&self) -> Option<(usize, usize)> {
+        Some((self.record_key_start?, unhashed_tail(|key| self.serdes.partition_key(key))))
     }
 
     /// The store's serdes, if these are its types.
@@ -256,6 +264,12 @@ impl StorePlan {
         }
         self.layout.mistake()
     }
+}
+
+/// How many bytes a serde's `partition_key` leaves off the end of a key, as it does a window's times.
+pub(crate) fn unhashed_tail(partition_key: impl Fn(&[u8]) -> &[u8]) -> usize {
+    const PROBE: [u8; 64] = [0; 64];
+    PROBE.len() - partition_key(&PROBE).len()
 }
 
 /// A type's name without module paths: `a::B<c::D>` becomes `B<D>`.

@@ -213,6 +213,7 @@ impl<S: 'static> StoreBuilder<S> {
             home: Home::File,
             cached: false,
             has_record_keys: false,
+            record_key_start: None,
             commits_time: false,
             caches_only_exactly_once: false,
             grid: None,
@@ -314,6 +315,14 @@ impl<S: 'static> StoreBuilder<S> {
     #[doc(hidden)]
     pub fn with_record_keys(mut self) -> Self {
         self.0.plan.has_record_keys = true;
+        self.with_record_keys_from(0)
+    }
+
+    /// Declares that each key is `start` bytes and then the key of a record that reached the store, so that a
+    /// savepoint can tell which task a row belongs to.
+    #[doc(hidden)]
+    pub fn with_record_keys_from(mut self, start: usize) -> Self {
+        self.0.plan.record_key_start = Some(start);
         self
     }
 

@@ -242,6 +242,7 @@ impl SourcePlan {
     ) -> Self {
         let internal = matches!(subscription, Subscription::Repartition { .. });
         let timestamps = Arc::new(timestamps);
+        let unhashed_tail = crate::plan::unhashed_tail(|key| codec.key.partition_key(key));
         let new_reader = move || -> Box<dyn Reader> {
             Box::new(TypedReader {
                 codec: codec.clone(),
@@ -252,7 +253,14 @@ impl SourcePlan {
             })
         };
         let new_reader = Arc::new(new_reader);
-        Self { subscription, offset_reset, is_placed_by_key: false, node: 0, new_reader }
+        Self {
+            subscription,
+            offset_reset,
+            is_placed_by_key: false,
+            unhashed_tail,
+            node: 0,
+            new_reader,
+        }
     }
 }
 

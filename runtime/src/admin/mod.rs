@@ -27,22 +27,22 @@ pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// An administrative client for one `application.id`. It does not join the group.
 pub struct Operator {
-    config: Arc<Config>,
-    cluster: Connection,
+    pub(crate) config: Arc<Config>,
+    pub(crate) cluster: Arc<Connection>,
 }
 
 impl Operator {
     /// Creates an operator, which connects on its first request.
     pub fn new(config: Config) -> Self {
         let config = Arc::new(config.for_this_runtime());
-        Self { cluster: Connection::new(&config), config }
+        Self { cluster: Arc::new(Connection::new(&config)), config }
     }
 
-    fn id(&self) -> &str {
+    pub(crate) fn id(&self) -> &str {
         self.config.application_id()
     }
 
-    fn unknown(&self) -> Error {
+    pub(crate) fn unknown(&self) -> Error {
         let message = format!("the cluster has nothing of an application {:?}", self.id());
         Error::new(ErrorKind::Config, message).advise("Check its application.id and the broker")
     }

@@ -34,7 +34,7 @@ pub enum Spared {
 }
 
 #[derive(Default)]
-pub(super) struct OwnedTopics {
+pub(crate) struct OwnedTopics {
     /// Each topic that is named like an internal one, with the reason to spare it, or `None` if it is the
     /// application's.
     pub internal: BTreeMap<String, Option<Spared>>,
@@ -46,7 +46,7 @@ pub(super) struct OwnedTopics {
 impl Operator {
     /// The internal topics and the inputs that an application's instances last reported.
     async fn reported(&self, id: &str) -> Result<Option<[BTreeSet<String>; 2]>> {
-        let reports = read_reports(&self.cluster, &self.config, id).await?;
+        let reports = read_reports(&*self.cluster, &self.config, id).await?;
         let reports = reports.into_values().collect::<Result<Vec<_>>>()?;
         let outlines = || reports.iter().map(|report| &report.topology);
         let internal = outlines().flat_map(|it| it.internal_topics(id)).collect();
@@ -56,7 +56,7 @@ impl Operator {
 
     /// Sorts the cluster's topics into the application's internal topics, its inputs, and those to spare.
     /// `offsets` are the group's committed offsets.
-    pub(super) async fn owned(
+    pub(crate) async fn owned(
         &self,
         offsets: &BTreeMap<TopicPartition, i64>,
     ) -> Result<OwnedTopics> {
@@ -88,7 +88,7 @@ impl Operator {
             } else if has_reported {
                 Some(Spared::Unused)
             } else {
-                let is_anothers = is_anothers(&self.cluster, id, name, &mut groups).await?;
+                let is_anothers = is_anothers(&*self.cluster, id, name, &mut groups).await?;
                 Some(if is_anothers == Some(true) { Spared::LongerId } else { Spared::Unreported })
             };
             found.internal.insert(name.clone(), spared);

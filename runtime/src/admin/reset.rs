@@ -110,7 +110,7 @@ impl Operator {
         Ok(())
     }
 
-    async fn check_stopped(&self) -> Result<()> {
+    pub(crate) async fn check_stopped(&self) -> Result<()> {
         let members = self.cluster.group().await?.members;
         if members.is_empty() {
             return Ok(());

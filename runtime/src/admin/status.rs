@@ -56,7 +56,7 @@ impl Operator {
     }
 
     async fn try_status(&self, progress: Progress<'_>) -> Result<Status> {
-        let (cluster, id) = (&self.cluster, self.id());
+        let (cluster, id) = (&*self.cluster, self.id());
         let reports = read_reports(cluster, &self.config, id).await?.into_iter();
         let reports =
             Roster::from_iter(reports.filter_map(|(member, it)| Some((member, it.ok()?))));

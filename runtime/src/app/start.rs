@@ -1,6 +1,6 @@
 //! The steps that a starting instance takes on the cluster. The checks, which only read, come first.
 //!
-//! They look for topics that are missing or do not fit the topology (`Topics::look`), internal topics that
+//! They look for a savepoint that is only half restored, topics that are missing or do not fit the topology (`Topics::look`), internal topics that
 //! a wrong name would leave behind (`adoption`), lost offsets and deleted internal topics (`losses`),
 //! new repartition topics that would send keys to the wrong task (`partitioning`), and rows that the stores'
 //! serdes cannot read (`stored_rows`).
@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::clients::retry::persist;
 use crate::cluster::{Cluster, Member, ProducerSpec, Result};
 use crate::config::{Config, Guarantee, control_topic};
-use crate::group::losses;
+use crate::group::{check_not_restoring, losses};
 use crate::topics::{Topics, adoption, partitioning, stored_rows};
 
 /// For this long, a topic that was found missing is taken never to have existed. After that, another
@@ -34,7 +34,12 @@ pub(crate) async fn admit(
         return Err(Error::new(ErrorKind::Config, message)
             .advise("Pass the `StreamsBuilder` itself to `start`, or `config.optimization()` to its `build`"));
     }
-    let topics = Topics::look(cluster, topology, config, None).await?;
+    let topics = Topics::look(cluster, topology, config, None).await;
+    // Half a restore is also the better explanation for internal topics that do not fit.
+    if topics.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Topic) {
+        check_not_restoring(cluster, config).await?;
+    }
+    let topics = topics?;
     adoption::guard(cluster, topology, config, &topics).await?;
     losses::check(cluster, topology, config, &topics).await?;
     partitioning::check_new_repartitions(cluster, topology, config, &topics).await?;

@@ -13,7 +13,9 @@ pub(crate) mod retry;
 
 use std::sync::Arc;
 
-use crate::cluster::Cluster;
+use tokio::sync::watch;
+
+use crate::cluster::{Cluster, Producer, ProducerSpec, Result};
 use crate::config::{ClientPath, Config, ConfigBuilder, Connector};
 
 /// A connection to Kafka, unless the settings name another cluster.
@@ -32,6 +34,19 @@ pub(crate) fn connect(config: &Arc<Config>) -> Arc<dyn Cluster> {
             librdkafka
         }
     }
+}
+
+/// A producer on the configured path that belongs to no member of the group, and so cannot commit offsets.
+pub(crate) async fn outside_producer(
+    config: &Arc<Config>,
+    librdkafka: &Arc<kafka::Connection>,
+    spec: ProducerSpec,
+) -> Result<Box<dyn Producer>> {
+    if !matches!(config.client_path, ClientPath::Batch) {
+        return librdkafka.outside_producer(spec).await;
+    }
+    let batch = batch::Connection::new(config, librdkafka.clone(), Arc::new(batch::start_thread));
+    batch.producers(watch::channel(Default::default()).1).create(spec).await
 }
 
 impl Connector for memory::MemoryCluster {

@@ -73,7 +73,7 @@ pub(crate) struct TopicSpec {
     pub config: TopicConfig,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct CommittedOffset {
     pub offset: i64,
     /// The leader epoch of the record before `offset`, or a later one, if that is known.

@@ -188,6 +188,12 @@ impl Committer {
             if last && self.links.is_empty() {
                 return Ok(true);
             }
+            // No transaction is open now, which is what a savepoint waits for.
+            tokio::select! {
+                biased;
+                () = self.context.hold.ended() => {}
+                _ = stop_requested(stop_mode.clone(), StopMode::Finish) => {}
+            }
             // As in Java, the interval runs from the end of one commit to the start of the next.
             due = if is_early { due } else { Instant::now() + interval };
         }
@@ -203,6 +209,7 @@ impl Committer {
                 () = sleep_until(due) => {}
                 () = commit_wanted.notified() => {}
                 () = stop => {}
+                () = context.hold.begun() => {}
             }
         });
         loop {

@@ -1,20 +1,24 @@
 //! Reads and writes the control topic, through which an application's instances coordinate.
 //!
 //! The topic is compacted and has one partition. It holds each member's latest report, the leader's latest
-//! plan, and a record for each input partition that has had a committed offset.
+//! plan, and a record for each input partition that has had a committed offset. `outsider` adds the records
+//! of a savepoint that is being created or restored.
 //!
 //! A *report* lists the tasks that a member owns or wants, and the lags of its local state. The *plan* says
 //! which member should run each task.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::StreamExt;
 use millbeck_core::{Batch, Error, ErrorKind, RawRecord, TopicPartition};
 use serde::Serialize;
 use tokio::time::timeout;
 
-use super::records::{self, InputRead, PLAN_KEY, Plan, Report};
+use super::records::{
+    self, HOLD_KEY, Hold, InputRead, PLAN_KEY, Plan, RESTORING_KEY, Report, Restoring,
+};
 use crate::base::blocking::thread_gone;
 use crate::cluster::{Cluster, Feed, Member, Producer, ProducerSpec, Purpose, Result, read_range};
 use crate::config::{Config, control_topic_of};
@@ -36,6 +40,10 @@ pub(super) struct ControlRecords {
     pub read_before: ReadBefore,
     /// The entries of `read_before` that have not been copied to the `GroupContext` yet.
     pub newly_read: ReadBefore,
+    /// The latest request to hold writes back that has not been acted on: how long for, or zero to go on.
+    pub new_hold: Option<Duration>,
+    /// The savepoint whose restore has begun and not ended, if there is one.
+    pub restoring: Option<String>,
 }
 
 impl ControlRecords {
@@ -46,6 +54,17 @@ impl ControlRecords {
         if key == PLAN_KEY {
             // An unreadable plan counts as no plan, so the leader writes a new one.
             self.plan = record.value.and_then(|plan| records::decode(plan, topic_id).ok()?);
+            return;
+        }
+        if key == HOLD_KEY {
+            let hold = record.value.and_then(|it| records::decode::<Hold>(it, topic_id).ok()?);
+            self.new_hold = Some(Duration::from_millis(hold.map_or(0, |it| it.at_most_ms)));
+            return;
+        }
+        if key == RESTORING_KEY {
+            // An unreadable record still says that a restore is under way.
+            let read = |value| records::decode::<Restoring>(value, topic_id).ok().flatten();
+            self.restoring = record.value.map(|it| read(it).map(|it| it.from).unwrap_or_default());
             return;
         }
         if let Some(at) = InputRead::partition(&key) {
@@ -70,6 +89,15 @@ impl ControlRecords {
         }
     }
 
+    /// Fails if the offsets and the internal topics may hold only a part of a savepoint.
+    pub fn check_whole(&self, id: &str) -> Result<()> {
+        let Some(from) = &self.restoring else { return Ok(()) };
+        let message = format!("the restore of {id:?} from the savepoint {from:?} has not finished");
+        Err(Error::new(ErrorKind::Topic, message)
+            .on_topic(&control_topic_of(id))
+            .advise("Wait for it, or run `millbeck savepoint restore` again"))
+    }
+
     /// The member's latest report, unless it has none or it is unreadable.
     pub fn report(&self, member_id: &str) -> Option<&Arc<Report>> {
         self.reports.get(member_id)?.as_ref().ok()
@@ -82,7 +110,11 @@ fn unreadable(kind: ErrorKind, id: &str) -> Error {
 
 /// Reads the control topic of the application `id` to its end, without joining the group. A missing topic
 /// reads as empty.
-async fn read_records(cluster: &dyn Cluster, config: &Config, id: &str) -> Result<ControlRecords> {
+pub(super) async fn read_records(
+    cluster: &dyn Cluster,
+    config: &Config,
+    id: &str,
+) -> Result<ControlRecords> {
     let (control, mut contents) =
         (TopicPartition::new(control_topic_of(id), 0), ControlRecords::default());
     let found = cluster.describe(vec![control.topic.to_string()]).await?;
@@ -112,9 +144,15 @@ pub(crate) async fn read_reports(
     Ok(read_records(cluster, config, id).await?.reports.into_iter().map(readable).collect())
 }
 
-/// Whether the control topic records that any input partition has had a committed offset.
-pub(crate) async fn knows_inputs_read(cluster: &dyn Cluster, config: &Config) -> Result<bool> {
-    Ok(!read_records(cluster, config, config.application_id()).await?.read_before.is_empty())
+/// The input partitions that, as the control topic records, have had a committed offset.
+pub(crate) async fn inputs_read(cluster: &dyn Cluster, config: &Config) -> Result<ReadBefore> {
+    Ok(read_records(cluster, config, config.application_id()).await?.read_before)
+}
+
+/// Fails if the restore of a savepoint has begun and not ended.
+pub(crate) async fn check_not_restoring(cluster: &dyn Cluster, config: &Config) -> Result<()> {
+    let id = config.application_id();
+    read_records(cluster, config, id).await?.check_whole(id)
 }
 
 /// A member's consumer and producer for the control topic. After an error, open a new one.
@@ -146,6 +184,8 @@ impl ControlTopic {
             contents: ControlRecords::default(),
         };
         topic.catch_up().await?;
+        // A hold in the topic's history may be long over.
+        topic.contents.new_hold = None;
         Ok(topic)
     }
 

@@ -32,6 +32,7 @@ use super::leader::Leader;
 use super::lock::{Lock, Step};
 use super::peers::Peers;
 use super::records::{InputRead, Report};
+use super::wiring::Wiring;
 use crate::clients::retry::Restarts;
 use crate::cluster::{Member, ProducerSpec, Result, is_transient};
 use crate::config::Guarantee;
@@ -84,6 +85,7 @@ impl<'a> GroupMember<'a> {
             query_token: context.query_token.clone(),
             tags: config.tags.clone(),
             topology: peers.signature.clone(),
+            wiring: Some(Wiring::of(&context.app.topology, config)),
             ..Report::default()
         };
         Self {
@@ -154,6 +156,11 @@ impl<'a> GroupMember<'a> {
     async fn turn(&mut self, control: &mut ControlTopic) -> Result<bool> {
         let (context, membership_state) =
             (self.context, self.member.membership_state().borrow().clone());
+        // The check at startup is not enough: a restore may have begun between that and the join.
+        control.contents.check_whole(context.app.config.application_id())?;
+        if let Some(span) = control.contents.new_hold.take() {
+            context.hold.set(span);
+        }
         let max_age = context.app.config.topic_check_interval;
         let listed = self.peers.group.has(&self.term.member_id);
         if !listed

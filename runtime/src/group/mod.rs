@@ -11,6 +11,8 @@
 //! - `lock` ensures that a task has at most one owner.
 //! - `signature` tells whether two instances run compatible topologies.
 //! - `losses` detects lost offsets and deleted internal topics.
+//! - `hold`, `outsider` and `wiring` serve savepoints: a pause in writing, the records that ask for it and that bar
+//!   instances during a restore, and how keys find their tasks.
 //! - `metadata` is the public view of the instances and their tasks.
 //!
 //! Here *placement* means assigning tasks to instances. A *shadow* is an instance that stays outside the
@@ -19,15 +21,18 @@
 mod control_topic;
 #[cfg(feature = "harness")]
 pub(crate) mod fuzz;
+mod hold;
 mod leader;
 mod lock;
 pub(crate) mod losses;
 mod member;
 pub(crate) mod metadata;
+mod outsider;
 mod peers;
 pub mod placement;
 mod records;
 mod signature;
+pub(crate) mod wiring;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -36,9 +41,11 @@ use millbeck_core::{Error, ErrorKind, TaskId};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-pub(crate) use self::control_topic::{knows_inputs_read, read_reports};
+pub(crate) use self::control_topic::{check_not_restoring, inputs_read, read_reports};
+use self::hold::Hold;
 use self::losses::offsets::ReadBefore;
 use self::member::GroupMember;
+pub(crate) use self::outsider::Outsider;
 pub(crate) use self::records::{QueryToken, Report};
 pub(crate) use self::signature::TopologySignature;
 use crate::base::blocking::thread_gone;
@@ -55,6 +62,7 @@ pub(crate) struct GroupContext {
     pub roster: watch::Sender<Roster>,
     /// The secret that other instances must send to query this one. `None` without `application.server`.
     pub query_token: Option<QueryToken>,
+    pub hold: Hold,
     /// The input partitions that are known to have had a committed offset.
     read_before: watch::Sender<ReadBefore>,
     /// The entries of `read_before` that have been seen in the control topic.
@@ -76,8 +84,8 @@ impl GroupContext {
             .server
             .as_ref()
             .map(|_| QueryToken(app.config.environment.fresh_uuid().to_string()));
-        let (roster, read_before, read_announced) = Default::default();
-        Self { app, stores, assignment, roster, query_token, read_before, read_announced }
+        let (roster, hold, read_before, read_announced) = Default::default();
+        Self { app, stores, assignment, roster, query_token, hold, read_before, read_announced }
     }
 
     /// Whether another instance runs the task, and this one has no use for its state.

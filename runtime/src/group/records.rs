@@ -12,12 +12,31 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::signature::TopologySignature;
+use super::wiring::Wiring;
 use crate::group::placement::Share;
 
 const FORMAT_VERSION: u32 = 1;
 /// The key of the plan's record. Reports are keyed by member id, which ends in a UUID, so they cannot
 /// collide.
 pub(super) const PLAN_KEY: &str = "plan";
+
+pub(super) const HOLD_KEY: &str = "hold";
+pub(super) const RESTORING_KEY: &str = "restoring";
+
+/// Asks the members to commit, and then to write nothing until this record is deleted. A savepoint takes its cut
+/// meanwhile.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hold {
+    /// How long to wait for the deletion, since the record's writer may have been killed.
+    pub at_most_ms: u64,
+}
+
+/// Says that a savepoint is being restored. No instance starts until this record is deleted.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Restoring {
+    /// Where the savepoint is.
+    pub from: String,
+}
 
 /// Records that an input partition has had a committed offset. If the offset is missing later, it was lost.
 #[derive(Serialize, Deserialize)]
@@ -74,6 +93,9 @@ pub(crate) struct Report {
     pub query_token: Option<QueryToken>,
     pub tags: BTreeMap<String, String>,
     pub topology: TopologySignature,
+    /// `None` in the reports of a Millbeck that has no savepoints.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wiring: Option<Wiring>,
     /// Whether the member is closing, so that its tasks should go to others.
     pub leaving: bool,
     /// The tasks that the member has locked.

@@ -83,18 +83,34 @@ impl TopologySignature {
         self.0.iter().position(reads).map(|sub| sub as u32)
     }
 
+    /// Each repartition topic's name without the application's id, and the sub-topology that reads it.
+    pub fn repartitions(&self) -> impl Iterator<Item = (&str, usize)> {
+        let parts = self.0.iter().enumerate();
+        let sources = parts.flat_map(|(sub, part)| part.sources.iter().map(move |it| (it, sub)));
+        sources.filter_map(|(it, sub)| Some((it.strip_prefix(Subscription::INTERNAL)?, sub)))
+    }
+
+    /// Those of [`stores`](Self::stores) that have changelogs of their own.
+    pub fn logged_stores(&self) -> impl Iterator<Item = (&String, usize, &String)> {
+        // `kind` adds a comma for the others.
+        self.stores().filter(|(.., kind)| !kind.contains(','))
+    }
+
+    /// The stores that have no changelog: each one's name, its sub-topology, and the topic that fills it, if any.
+    pub fn unlogged_stores(&self) -> impl Iterator<Item = (&String, usize, Option<&str>)> {
+        self.stores().filter_map(|(name, sub, kind)| {
+            Some((name, sub, kind.split_once(", ")?.1.strip_prefix("from ")))
+        })
+    }
+
     /// The full names of the topology's repartition topics and changelogs.
     pub fn internal_topics(&self, id: &str) -> impl Iterator<Item = String> {
-        let sources = self.0.iter().flat_map(|part| &part.sources);
-        let repartitions = sources.filter_map(|it| it.strip_prefix(Subscription::INTERNAL));
-        // `kind` adds a comma for a store that has no changelog of its own.
-        let logged = self.stores().filter(|(.., kind)| !kind.contains(','));
-        let changelogs = logged.map(move |(name, ..)| changelog_topic(id, name));
-        repartitions.map(move |name| repartition_topic(id, name)).chain(changelogs)
+        let changelogs = self.logged_stores().map(move |(name, ..)| changelog_topic(id, name));
+        self.repartitions().map(move |(name, _)| repartition_topic(id, name)).chain(changelogs)
     }
 
     /// Each store's name, the number of its sub-topology, and its kind.
-    fn stores(&self) -> impl Iterator<Item = (&String, usize, &String)> {
+    pub fn stores(&self) -> impl Iterator<Item = (&String, usize, &String)> {
         let parts = self.0.iter().enumerate();
         parts.flat_map(|(sub, part)| part.stores.iter().map(move |(name, it)| (name, sub, it)))
     }

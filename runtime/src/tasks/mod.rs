@@ -9,6 +9,7 @@
 //! - `round` holds one round's clients and the tokio tasks that it has spawned.
 //! - `takeover` finds a task's start offsets and restores its stores.
 //! - `moved_stores` finds an operator's committed numbers after a new topology has moved its store.
+//! - `rescaled` checks the input's keys after a savepoint has moved state to another partition count.
 //! - `actor` runs an active task.
 //! - `standby` keeps the stores of a standby task up to date.
 //! - `event_time` tells tasks how far in event time the writers of their inputs have got.
@@ -16,7 +17,8 @@
 mod actor;
 pub(crate) mod event_time;
 pub(crate) mod manager;
-mod moved_stores;
+pub(crate) mod moved_stores;
+pub(crate) mod rescaled;
 mod round;
 mod standby;
 mod takeover;

@@ -25,11 +25,16 @@ use crate::group::losses::topics::{ID_MEMO, id_memo};
 use crate::topics::{AppContext, Topics};
 
 /// The prefix of a carried memo's name.
-const CARRIED: &str = "~>";
+pub(crate) const CARRIED: &str = "~>";
 /// The prefix of the memo that counts a store's moves. The hash of its changelog's name follows.
 const MOVES: &str = "~m";
 /// The prefixes of the memos that are about a task's inputs and outputs, rather than its operators.
 const OF_THE_TASK: [&str; 7] = ["millbeck.", "~w", "~h", "~n", "~u", END_MEMO, CARRIED];
+
+/// The name of the memo that counts the moves of the store with this changelog.
+pub(crate) fn moves_memo(changelog: &str) -> Arc<str> {
+    format!("{MOVES}{:08x}", hash_key(changelog.as_bytes())).into()
+}
 
 type Memo = (Arc<str>, i64);
 
@@ -57,8 +62,7 @@ struct Store {
 impl Store {
     fn all_of((app, topics): (&AppContext, &Topics), sub_topology: u32) -> Vec<Self> {
         let store = |changelog: String| {
-            let moves = format!("{MOVES}{:08x}", hash_key(changelog.as_bytes())).into();
-            Some(Self { label: id_memo(topics, &changelog)?, moves })
+            Some(Self { label: id_memo(topics, &changelog)?, moves: moves_memo(&changelog) })
         };
         let plans = app.topology.sub_topologies()[sub_topology as usize].stores.iter();
         plans.filter_map(|plan| store(plan.changelog_topic(app.config.application_id())?)).collect()

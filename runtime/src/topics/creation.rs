@@ -27,14 +27,14 @@ const DISPENSABLE: [&[&str]; 4] = [
 ];
 
 impl Topics {
-    /// Creates the topics, with replication settings derived from the inputs. The user's
+    /// Gives `specs` the inputs' `min.insync.replicas`, and returns the inputs' replication factor. The user's
     /// `replication.factor` and `topic.min.insync.replicas` take precedence.
-    pub(super) async fn create(
+    pub async fn replicate_like_inputs(
         &self,
         cluster: &dyn Cluster,
         config: &Config,
-        mut specs: Vec<TopicSpec>,
-    ) -> Result<()> {
+        specs: &mut [TopicSpec],
+    ) -> Result<u32> {
         let inputs = self.plan.inputs.iter().flatten().filter(|input| !input.repartition);
         let inputs = BTreeSet::from_iter(inputs.map(|input| input.name.clone()));
         let replicas = inputs.iter().filter_map(|name| self.info(name)).map(|info| info.replicas);
@@ -48,11 +48,22 @@ impl Topics {
             let in_sync = settings.values().filter_map(|it| it.get(MIN_IN_SYNC)?.parse().ok());
             let most = u32::try_from(config.replication_factor).unwrap_or(replicas);
             if let Some(in_sync) = in_sync.max().min(Some(most)).filter(|&count| count > 1) {
-                for spec in &mut specs {
+                for spec in specs {
                     spec.config.entry(MIN_IN_SYNC.into()).or_insert_with(|| in_sync.to_string());
                 }
             }
         }
+        Ok(replicas)
+    }
+
+    /// Creates the topics, with replication settings derived from the inputs.
+    pub(super) async fn create(
+        &self,
+        cluster: &dyn Cluster,
+        config: &Config,
+        mut specs: Vec<TopicSpec>,
+    ) -> Result<()> {
+        let replicas = self.replicate_like_inputs(cluster, config, &mut specs).await?;
         let (control, mut steps) = (control_topic(config), DISPENSABLE.iter());
         loop {
             // A retry skips the topics that an earlier attempt has created.

@@ -218,7 +218,8 @@ impl Topics {
 fn advice_to_keep(partitions: u32) -> String {
     format!(
         "State is spread by partition count. To keep it, put `repartition(Repartition::named(..).partitions({partitions}))` \
-         before the store, or give that count to the repartition that is there. Or stop every instance and run \
+         before the store, or give that count to the repartition that is there. To move it to the new count, run \
+         `millbeck savepoint create` and then `millbeck savepoint restore --partitions`. Or stop every instance and run \
          `millbeck reset` to process the input again"
     )
 }

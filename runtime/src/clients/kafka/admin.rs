@@ -1,16 +1,23 @@
-//! The requests that only the command-line tool's [`Operator`](crate::admin) makes. An instance never does.
+//! The requests that only an [`Operator`](crate::admin) makes, for a reset or a savepoint. An instance never does.
+
+use std::collections::BTreeMap;
+use std::sync::Weak;
 
 use futures::executor::block_on;
 use millbeck_core::{Timestamp, TopicPartition};
-use rdkafka::admin::{AdminClient, AdminOptions};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, ConfigSource, OwnedResourceSpecifier, ResourceSpecifier,
+};
 use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
+use tokio::sync::watch;
 
 use super::context::KafkaContext;
 use super::errors::{from_code, from_kafka};
+use super::producer::KafkaProducer;
 use super::{Connection, KafkaConsumer, list_offset};
-use crate::cluster::{CommittedOffset, Result};
+use crate::cluster::{CommittedOffset, Producer, ProducerSpec, Result, TopicConfig};
 
 impl Connection {
     /// The offset of the first record whose timestamp is `time` or later, if there is one.
@@ -57,6 +64,53 @@ impl Connection {
             done.map_err(|error| error.on_topic(topic))?;
         }
         Ok(())
+    }
+
+    /// A producer that belongs to no member of the group, and so cannot commit offsets.
+    pub async fn outside_producer(&self, spec: ProducerSpec) -> Result<Box<dyn Producer>> {
+        let no_member = watch::channel(Weak::new()).1;
+        Ok(Box::new(KafkaProducer::spawn(&self.config, spec, no_member).await?))
+    }
+
+    /// The settings that `topics` have been given, without the broker's defaults. A topic whose settings are
+    /// denied is left out.
+    pub async fn own_settings(&self, topics: Vec<String>) -> Result<BTreeMap<String, TopicConfig>> {
+        const DOING: &str = "read the settings of the internal topics";
+        let describe = move |admin: &AdminClient<KafkaContext>, options: &AdminOptions| {
+            let wanted = Vec::from_iter(topics.iter().map(|it| ResourceSpecifier::Topic(it)));
+            let described = block_on(admin.describe_configs(&wanted, options))
+                .map_err(|error| from_kafka(DOING, &error))?;
+            let mut settings = BTreeMap::new();
+            for resource in described {
+                let resource = resource.map_err(|code| from_code(DOING, code, ""))?;
+                // rdkafka turns a topic's error into an empty list.
+                if let OwnedResourceSpecifier::Topic(topic) = resource.specifier
+                    && !resource.entries.is_empty()
+                {
+                    let entries = resource.entries.into_iter();
+                    let own = entries.filter(|it| it.source == ConfigSource::DynamicTopic);
+                    settings
+                        .insert(topic, own.filter_map(|it| Some((it.name, it.value?))).collect());
+                }
+            }
+            Ok(settings)
+        };
+        self.administer(describe).await
+    }
+
+    /// Deletes the group with all its offsets. Succeeds if it is already gone, and fails if it has members.
+    pub async fn delete_group(&self) -> Result<()> {
+        const DOING: &str = "delete the group's offsets";
+        let group = self.config.application_id().to_owned();
+        let delete = move |admin: &AdminClient<KafkaContext>, options: &AdminOptions| {
+            let results = block_on(admin.delete_groups(&[&group], options))
+                .map_err(|error| from_kafka(DOING, &error))?;
+            results.into_iter().try_for_each(|result| match result {
+                Ok(_) | Err((_, Code::GroupIdNotFound)) => Ok(()),
+                Err((_, code)) => Err(from_code(DOING, code, "")),
+            })
+        };
+        self.administer(delete).await
     }
 
     /// Deletes a topic. Succeeds if the topic is already gone.

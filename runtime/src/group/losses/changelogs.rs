@@ -11,7 +11,7 @@ use millbeck_core::partitioner::hash_key;
 use millbeck_core::{Error, ErrorKind, LogPosition, TopicPartition};
 use millbeck_processor::task::Remembered;
 
-use super::{accepting, reset_command};
+use super::{accepting, ways_back};
 use crate::cluster::{Cluster, Ends, Result};
 use crate::topics::{AppContext, Topics};
 
@@ -19,26 +19,23 @@ use crate::topics::{AppContext, Topics};
 /// then a space and the leader epoch, if that is known.
 pub(crate) const END_MEMO: &str = "~e";
 
-fn memo_name(topics: &Topics, changelog: &TopicPartition) -> String {
-    format!("{END_MEMO}{:08x}", hash_key(&topics.log_id(&changelog.topic).to_be_bytes()))
+/// The name, without a leader epoch, of the memo for the changelog with this topic id.
+pub(crate) fn memo_name(log_id: u128) -> String {
+    format!("{END_MEMO}{:08x}", hash_key(&log_id.to_be_bytes()))
 }
 
 /// The memos for a task whose changelogs have these `ends`.
 pub(crate) fn memos(topics: &Topics, ends: &Ends) -> Remembered {
-    let memo = |(changelog, end): (_, &LogPosition)| {
+    let memo = |(changelog, end): (&TopicPartition, &LogPosition)| {
         let epoch = end.leader_epoch.map(|epoch| format!(" {epoch}")).unwrap_or_default();
-        ((memo_name(topics, changelog) + &epoch).into(), end.offset)
+        ((memo_name(topics.log_id(&changelog.topic)) + &epoch).into(), end.offset)
     };
     ends.iter().filter(|(_, end)| end.offset > 0).map(memo).collect()
 }
 
-/// The end that a task's `memos` give for a changelog.
-fn committed_end(
-    topics: &Topics,
-    changelog: &TopicPartition,
-    memos: &Remembered,
-) -> Option<LogPosition> {
-    let own = memo_name(topics, changelog);
+/// The end that a task's `memos` give for the changelog with this topic id.
+pub(crate) fn committed_end(log_id: u128, memos: &Remembered) -> Option<LogPosition> {
+    let own = memo_name(log_id);
     let ends = memos.iter().filter_map(|(name, offset)| {
         Some(LogPosition {
             offset: *offset,
@@ -85,7 +82,7 @@ pub(crate) async fn checked_extent(
     changelog: &TopicPartition,
     memos: &Remembered,
 ) -> Result<Range<i64>> {
-    let committed = committed_end(topics, changelog, memos).unwrap_or_default();
+    let committed = committed_end(topics.log_id(&changelog.topic), memos).unwrap_or_default();
     let (extent, truncation) = app.cluster.extent_since(changelog, committed).await?;
     let end = truncation.unwrap_or(extent.end);
     if end >= committed.offset {
@@ -101,9 +98,9 @@ pub(crate) async fn checked_extent(
         return Ok(extent);
     }
     Err(loss.advise(format!(
-        "Nothing has been changed. Look for an unclean leader election. To process the input again, run {}. To go \
+        "Nothing has been changed. Look for an unclean leader election. {}. To go \
          on without those writes, set {}",
-        reset_command(&app.config),
+        ways_back(&app.config),
         accepting(&app.config, [&*changelog.topic])
     )))
 }

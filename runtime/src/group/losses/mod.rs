@@ -48,6 +48,12 @@ fn accepting<'a>(config: &'a Config, topics: impl IntoIterator<Item = &'a str>) 
     format!("{ACCEPTED_LOSSES}={}", Vec::from_iter(all).join(","))
 }
 
-fn reset_command(config: &Config) -> String {
-    format!("`millbeck reset {} --execute`", config.application_id())
+/// The advice for a loss that leaves the state and the offsets at odds: the way that keeps the state, and the way that
+/// needs no savepoint.
+fn ways_back(config: &Config) -> String {
+    let id = config.application_id();
+    format!(
+        "To go back to a savepoint's state, run `millbeck savepoint restore {id} --from URL --execute`. To process the \
+         input again with no state, run `millbeck reset {id} --execute`"
+    )
 }

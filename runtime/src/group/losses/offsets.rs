@@ -10,10 +10,10 @@ use std::ops::Range;
 use millbeck_core::{Error, ErrorKind, TopicPartition};
 use millbeck_processor::topology::{OffsetReset, Topology};
 
-use super::{accepting, reset_command};
+use super::{accepting, ways_back};
 use crate::cluster::{Cluster, Result};
 use crate::config::Config;
-use crate::group::{GroupContext, knows_inputs_read};
+use crate::group::{GroupContext, inputs_read};
 use crate::topics::Topics;
 use crate::topics::adoption::{has_unread, is_written};
 
@@ -77,13 +77,13 @@ pub(super) async fn check_first_start(
         }
     }
     // Check this last, since another instance may have made its first commit meanwhile.
-    if inputs.is_empty() || knows_inputs_read(cluster, config).await? {
+    if inputs.is_empty() || !inputs_read(cluster, config).await?.is_empty() {
         return Ok(());
     }
     let message = "a changelog has records, but the group's every committed offset has expired or has been deleted";
     Err(Error::new(ErrorKind::Topic, message).on_topic(&changelog).advise(format!(
-        "Commit the right ones. To start afresh, run {}. To go on with the state as it is, set {}",
-        reset_command(config),
+        "Commit the right ones. {}. To go on with the state as it is, set {}",
+        ways_back(config),
         accepting(config, inputs)
     )))
 }
@@ -138,9 +138,9 @@ impl Unplaced<'_> {
                 let lost = problem("the group's committed offset has expired or has been deleted");
                 if !is_accepted {
                     return Err(lost.advise(format!(
-                        "Commit the right one. To start afresh, run {}. To go on from {offset} with the \
+                        "Commit the right one. {}. To go on from {offset} with the \
                          state as it is, set {accept}",
-                        reset_command(config)
+                        ways_back(config)
                     )));
                 }
                 lost

@@ -12,7 +12,7 @@ use millbeck_processor::task::{RESET_MEMO, Remembered};
 use millbeck_processor::topology::{Destination, SubTopology, Topology, repartition_topic};
 use tokio::time::sleep;
 
-use super::{accepting, reset_command};
+use super::{accepting, ways_back};
 use crate::cluster::{Cluster, CommittedOffset, Result, SECOND_LOOK, TopicInfo, offsets};
 use crate::config::Config;
 use crate::group::read_reports;
@@ -22,7 +22,7 @@ use crate::topics::Topics;
 /// memo's value is the lower 64 bits of the id.
 pub(crate) const ID_MEMO: &str = "~i";
 
-fn memo_name(topic: &str) -> Arc<str> {
+pub(crate) fn memo_name(topic: &str) -> Arc<str> {
     format!("{ID_MEMO}{:08x}", hash_key(topic.as_bytes())).into()
 }
 
@@ -80,7 +80,9 @@ pub(super) async fn check(
     let (inputs, writes): (Vec<_>, Vec<_>) =
         inputs.filter(|(at, _)| topics.info(&at.topic).is_some()).unzip();
     let committed = cluster.committed_so_far(inputs).await?;
-    if committed.iter().flatten().any(is_from_reset) {
+    // A task that writes no internal topic goes on committing only that memo, long after the reset.
+    let of_writers = committed.iter().zip(&writes).filter(|(_, written)| !written.is_empty());
+    if of_writers.filter_map(|(committed, _)| committed.as_ref()).any(is_from_reset) {
         return Ok(());
     }
     let (mut expected, mut unexplained) = (BTreeSet::new(), BTreeSet::new());
@@ -132,8 +134,8 @@ pub(super) async fn check(
         "the internal topics {lost:?} have been deleted, and the committed offsets count on what they held"
     );
     Err(Error::new(ErrorKind::Topic, message).on_topic(first).advise(format!(
-        "Nothing has been changed. To process the input again, run {}. To go on without that, set {}",
-        reset_command(config),
+        "Nothing has been changed. {}. To go on without that, set {}",
+        ways_back(config),
         accepting(config, lost.iter().copied())
     )))
 }

@@ -45,6 +45,7 @@ use crate::state::checkpoint::{Budget, Checkpoints};
 use crate::state::live_tasks::{Role, TaskView};
 use crate::state::{StateContext, local_state};
 use crate::tasks::event_time::Subscription;
+use crate::tasks::rescaled::Rescaled;
 use crate::tasks::takeover::{Start, held_since_memo};
 use crate::topics::AppContext;
 
@@ -102,7 +103,9 @@ impl Actor {
         };
         let topic_ids = losses::topics::memos(&graph, config, &resources.topics);
         let moved = starts.iter().flat_map(|start| start.constant_memos.clone());
-        let constant = held_since_memo(&state).into_iter().chain(topic_ids).chain(moved).collect();
+        let rescaled = Rescaled::of(&graph, &starts);
+        let constant = held_since_memo(&state).into_iter().chain(rescaled.map(Rescaled::memo));
+        let constant = constant.chain(topic_ids).chain(moved).collect();
         let mut task = Task::new(graph.clone(), id, settings, state, globals.clone());
         task.commit_also(constant);
         task.identify_writers(resources.writers);
@@ -118,7 +121,13 @@ impl Actor {
                 position,
                 interleaved,
             );
-            feeds.push(resources.input.read(partition, position.in_log()));
+            let feed = resources.input.read(partition.clone(), position.in_log());
+            let is_checked = graph.sources[source].subscription.repartition().is_none()
+                && !config.task.partitioners.is_custom(&partition.topic);
+            feeds.push(match rescaled.filter(|_| is_checked) {
+                Some(rescaled) => rescaled.check(feed, partition, partitions),
+                None => feed,
+            });
         }
         let (link, commands) = mpsc::unbounded_channel();
         let has_timed_readers = task.has_timed_readers();

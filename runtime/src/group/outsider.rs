@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use millbeck_core::{Batch, Error, ErrorKind, RawRecord, Timestamp, TopicPartition};
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::control_topic::read_records;
@@ -26,7 +27,8 @@ type Post = (String, Option<Vec<u8>>);
 pub(crate) struct Outsider<'a> {
     cluster: &'a dyn Cluster,
     config: &'a Config,
-    producer: Box<dyn Producer>,
+    /// The mutex is never locked. It only lets a future that borrows this be `Send`.
+    producer: Mutex<Box<dyn Producer>>,
     control: TopicPartition,
     topic_id: u128,
     /// The offset after the last record that this has written.
@@ -42,7 +44,7 @@ impl<'a> Outsider<'a> {
         topic_id: u128,
     ) -> Self {
         let control = TopicPartition::new(control_topic(config), 0);
-        Self { cluster, config, producer, control, topic_id, end: 0 }
+        Self { cluster, config, producer: Mutex::new(producer), control, topic_id, end: 0 }
     }
 
     /// Asks the instances to commit, and then to write nothing until `release` or for `span`.
@@ -102,8 +104,8 @@ impl<'a> Outsider<'a> {
             batch.push(RawRecord { key, value, timestamp, ..Default::default() }, 0);
         }
         let write = async {
-            self.producer.send(self.control.topic.clone(), batch, true).await?;
-            self.producer.flush().await
+            self.producer.get_mut().send(self.control.topic.clone(), batch, true).await?;
+            self.producer.get_mut().flush().await
         };
         let ends = timeout(self.config.request_timeout(), write).await.unwrap_or(Ok([].into()))?;
         let failed = || Error::new(ErrorKind::Unavailable, "cannot write to the control topic");

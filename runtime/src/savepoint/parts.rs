@@ -82,7 +82,8 @@ impl PartWriter {
         };
         let failed =
             |cause| Error::new(ErrorKind::Storage, "cannot compress a part").caused_by(cause);
-        let (part, file) = spawn_blocking(compress).await.map_err(crashed)?.map_err(failed)?;
+        let compressed = spawn_blocking(compress).await.unwrap_or_else(|it| Err(it.into()));
+        let (part, file) = compressed.map_err(failed)?;
         self.location.put(&file_name(self.parts.len()), file).await?;
         self.parts.push(part);
         Ok(())

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context as _;
+use millbeck_core::partitioner::Partitioner;
 use millbeck_core::{Error, ErrorKind, RawRecord, Timestamp, catch_panic};
 use millbeck_processor::store::{KeyValue, Store, StorePlan};
 use millbeck_processor::task::Position;
@@ -17,6 +18,7 @@ use crate::cluster::offsets;
 use crate::config::Config;
 use crate::group::TopologySignature;
 use crate::group::wiring::Wiring;
+use crate::tasks::rescaled::Rescaled;
 use crate::topics::Topics;
 
 /// Builds a savepoint in which stores have rows and no input has been processed. Restoring it gives an application its
@@ -107,6 +109,7 @@ impl Seed {
         let partitioner = self.manifest.partitioner(sub_topology, &self.config);
         let partitioner = partitioner
             .ok_or_else(|| refused("has inputs with a custom partitioner, or different ones"))?;
+        self.have_input_checked(sub_topology, partitioner);
         let (mut key_buffer, mut value_buffer) = (Vec::new(), Vec::new());
         for (number, (key, value)) in rows.into_iter().enumerate() {
             let encode = || {
@@ -143,6 +146,15 @@ impl Seed {
             }
         }
         Ok(self)
+    }
+
+    /// Has a sub-topology's tasks stop at a record that `partitioner` would not have sent to them.
+    fn have_input_checked(&mut self, sub_topology: usize, partitioner: Partitioner) {
+        let inputs = self.manifest.topics.iter_mut().filter(|it| it.sub_topology == sub_topology);
+        for committed in inputs.flat_map(|it| &mut it.offsets).flatten() {
+            *committed =
+                offsets::encode(offsets::decode(committed), &vec![Rescaled(partitioner).memo()]);
+        }
     }
 
     /// Completes the savepoint.

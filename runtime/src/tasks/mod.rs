@@ -9,7 +9,7 @@
 //! - `round` holds one round's clients and the tokio tasks that it has spawned.
 //! - `takeover` finds a task's start offsets and restores its stores.
 //! - `moved_stores` finds an operator's committed numbers after a new topology has moved its store.
-//! - `rescaled` checks the input's keys after a savepoint has moved state to another partition count.
+//! - `rescaled` checks the input's keys after a savepoint has placed state by its keys.
 //! - `actor` runs an active task.
 //! - `standby` keeps the stores of a standby task up to date.
 //! - `event_time` tells tasks how far in event time the writers of their inputs have got.

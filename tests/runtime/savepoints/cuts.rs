@@ -23,7 +23,9 @@ async fn a_clone_of_two_busy_instances_ends_with_the_same_results() {
     let with_records_under_way = eventually(async || {
         let savepoint = save(&bed).await;
         let contents = savepoint.inspect(QUIETLY).await.unwrap();
-        contents.topics.iter().any(|it| it.store.is_none() && it.records > 0).then_some(savepoint)
+        let is_under_way = contents.topics.iter().any(|it| it.store.is_none() && it.records > 0);
+        let is_begun = contents.inputs.len() == 8 && contents.inputs.iter().all(|it| it.offset > 0);
+        (is_under_way && is_begun).then_some(savepoint)
     });
     let clones = ledger.under_load(&bed, async {
         restore(&clone, &with_records_under_way.await, Restore::new()).await.unwrap();
@@ -167,5 +169,28 @@ async fn an_application_that_reads_its_own_output_is_refused() {
     assert_mentions(
         &try_save(&bed).await.unwrap_err(),
         &["reads a topic that it writes", &through],
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_restore_does_not_blind_the_check_for_lost_topics_where_a_task_writes_none() {
+    let bed = Bed::kafka();
+    let ((input, output), other) = tokio::join!(bed.in_and_out(1), bed.topic("other", 1));
+    let mut builder = Topology::builder();
+    let (counted, passed) =
+        (builder.source(&*input, Utf8, Utf8), builder.source(&*other, Utf8, Utf8));
+    let store = builder.store(counts_store());
+    count(&mut builder, counted, &store);
+    builder.sink(&*output, passed, Utf8, Utf8);
+    let topology = builder.build().unwrap();
+    bed.produce_keys(&input, 2, 1).await;
+    finish(bed.start(&topology).await).await;
+    restore(&bed, &save(&bed).await, Restore::new()).await.unwrap();
+    bed.broker().delete_topic(&bed.name("counts-changelog")).await;
+    until(async || !bed.has_topic("counts-changelog").await).await;
+    assert_mentions(
+        &bed.try_start(&topology, |config| config).await.err().unwrap(),
+        &["have been deleted"],
     );
 }

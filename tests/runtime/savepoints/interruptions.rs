@@ -117,3 +117,14 @@ async fn no_application_starts_on_half_a_restore() {
     assert_eq!(rows(&bed, "counts").await, even_rows(KEYS, 1));
     assert!(!is_barred().await);
 }
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn an_instance_that_is_past_its_startup_checks_is_barred_too() {
+    let bed = Bed::kafka();
+    let (input, output) = bed.in_and_out(1).await;
+    let application = bed.start(&counting_regrouped(&input, &output)).await;
+    // Even in a format that this version cannot read.
+    bed.produce(&bed.name("millbeck-control"), [raw("restoring", r#"{"version":2}"#, 1000)]).await;
+    assert_mentions(&within(application.failed()).await, &["has not finished"]);
+}

@@ -11,38 +11,34 @@ mod seeds;
 
 use std::collections::BTreeMap;
 
+use millbeck::Error;
 use millbeck::savepoint::{Location, Progress, Restore, Savepoint};
-use millbeck::{ConfigBuilder, Error};
 
 use crate::bed::*;
 
 const QUIETLY: Progress<'static> = &|_, _| {};
+
+/// A service must be able to spawn the library's futures.
+fn sendable<F: Future + Send>(future: F) -> F {
+    future
+}
 
 fn folder(bed: &Bed) -> Location {
     Location::directory(bed.state.path().join("savepoints"))
 }
 
 async fn try_save(bed: &Bed) -> Result<Savepoint, Error> {
-    within(Savepoint::create(&bed.config().build()?, &folder(bed), QUIETLY)).await
+    within(sendable(Savepoint::create(&bed.config().build()?, &folder(bed), QUIETLY))).await
 }
 
 async fn save(bed: &Bed) -> Savepoint {
     try_save(bed).await.unwrap()
 }
 
-async fn restore_with(
-    config: ConfigBuilder,
-    savepoint: &Savepoint,
-    options: Restore,
-) -> Result<(), Error> {
-    within(async {
-        savepoint.plan_restore(&config.build()?, options, QUIETLY).await?.execute(QUIETLY).await
-    })
-    .await
-}
-
 async fn restore(bed: &Bed, savepoint: &Savepoint, options: Restore) -> Result<(), Error> {
-    restore_with(bed.config(), savepoint, options).await
+    let plan =
+        within(sendable(savepoint.plan_restore(&bed.config().build()?, options, QUIETLY))).await?;
+    within(sendable(plan.execute(QUIETLY))).await
 }
 
 /// Runs `millbeck savepoint VERB APP FLAGS`.

@@ -158,9 +158,11 @@ async fn a_record_that_was_placed_by_the_old_count_never_reaches_a_task_without_
     let before = rows(&bed, "counts").await;
 
     bed.broker().produce_to(&input, Some(0), vec![raw(&slow, "", 22_000)]).await;
-    let stop = within(async { bed.try_start(&topology, |config| config).await?.run_until(pending::<()>()).await })
-        .await
-        .unwrap_err();
+    let stop = within(async {
+        bed.try_start(&topology, |config| config).await?.run_until(pending::<()>()).await
+    })
+    .await
+    .unwrap_err();
     assert_mentions(
         &stop,
         &["may still use the old count", "partition 0", "offset 1", "partitions(6)"],

@@ -79,10 +79,12 @@ async fn cut_under_hold(
         return cut(client, manifest, copier, span).await;
     }
     let mut outsider = client.outsider().await?;
+    let began = Instant::now();
     outsider.hold(span).await?;
     let outcome = cut(client, manifest, copier, span).await;
-    if let Err(error) = outsider.release().await {
-        tracing::warn!("the instances will go on within {span:?}: {error}");
+    match outsider.release().await {
+        Ok(()) => tracing::info!("the instances were held for {:?}", began.elapsed().min(span)),
+        Err(error) => tracing::warn!("the instances will go on within {span:?}: {error}"),
     }
     outcome
 }

@@ -59,7 +59,7 @@ impl Commits {
                 // `auto.offset.reset=latest` must not skip what has been written to a new partition.
                 let is_new = partition >= topic.partitions
                     || options.partitions.and(used).is_some_and(|last| partition as usize > last);
-                if saved.is_none() && !is_new && topic.role == Role::Input {
+                if saved.is_none() && !is_new && rescaled.is_none() && topic.role == Role::Input {
                     continue;
                 }
                 let mut position = saved.map(offsets::decode).unwrap_or_default();

@@ -95,7 +95,7 @@ async fn check_placed(
     let mut batches = client.reader(Purpose::Input { abreast: false }).await?.read(unread.clone());
     while let Some((index, batch)) = batches.try_next().await? {
         let at = &unread[index].0;
-        if let Some(offset) = rescaled.first_misplaced(&batch, at.partition, partitions) {
+        if let Some(offset) = rescaled.first_misplaced(&batch, (at.partition, partitions), 0) {
             let message = format!(
                 "a record that the savepoint has yet to process is not where {} puts its key among {partitions} \
                  partitions, so it would miss the key's state",

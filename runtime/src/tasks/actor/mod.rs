@@ -125,7 +125,9 @@ impl Actor {
             let is_checked = graph.sources[source].subscription.repartition().is_none()
                 && !config.task.partitioners.is_custom(&partition.topic);
             feeds.push(match rescaled.filter(|_| is_checked) {
-                Some(rescaled) => rescaled.check(feed, partition, partitions),
+                Some(rescaled) => {
+                    rescaled.check(feed, &graph.sources[source], partition, partitions)
+                }
                 None => feed,
             });
         }

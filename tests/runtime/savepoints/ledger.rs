@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use millbeck::dsl::{JoinWindows, SessionWindows, StreamsBuilder, TimeWindows};
 use millbeck::serdes::{Bool, Utf8};
-use millbeck::{Application, Optimization, Repartition, Topology};
+use millbeck::{Application, ConfigBuilder, Optimization, Repartition, Topology};
 use rdkafka::producer::{BaseProducer, Producer};
 
 use super::rows;
@@ -85,7 +85,9 @@ impl Ledger {
 
     pub async fn start_two(&self, bed: &Bed, fixed: Option<u32>) -> [Application; 2] {
         let topology = self.topology(fixed);
-        let start = |name| bed.start_in(name, &topology, |config| config);
+        // Repartition records are deleted as soon as can be, so that a savepoint has to be quick enough.
+        let purging = |config: ConfigBuilder| config.set("repartition.purge.interval.ms", 100);
+        let start = |name| bed.start_in(name, &topology, purging);
         let (one, other) = tokio::join!(start("one"), start("other"));
         until(async || [&one, &other].iter().all(|it| !it.tasks().is_empty())).await;
         [one, other]
@@ -131,7 +133,6 @@ impl Ledger {
     pub async fn end(&self, bed: &Bed) {
         let sent = self.sent.load(Ordering::Relaxed);
         bed.produce(&self.payments, (sent - DELAY_MS / 10..sent).filter_map(payment)).await;
-        // Let no task see the last order while earlier records of the other input are on their way.
         for topic in [&self.payments, &self.orders] {
             bed.produce(topic, (0..KEYS).map(|key| raw(&format!("k{key}"), "last", END))).await;
         }

@@ -1,5 +1,6 @@
 //! What a savepoint holds of a running application, and what going back to it gives.
 
+use std::sync::Once;
 use std::time::Duration;
 
 use millbeck::savepoint::Restore;
@@ -9,6 +10,7 @@ use rdkafka::producer::Producer;
 use serde_json::{Value, json};
 
 use super::ledger::{Ledger, finish_two};
+use super::rescaling::counting_windows;
 use super::*;
 use crate::cli::tool;
 use crate::kafka::send;
@@ -193,4 +195,24 @@ async fn a_restore_does_not_blind_the_check_for_lost_topics_where_a_task_writes_
         &bed.try_start(&topology, |config| config).await.err().unwrap(),
         &["have been deleted"],
     );
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn expired_windows_can_be_deleted_from_a_changelog_while_it_is_copied() {
+    let bed = Bed::kafka();
+    let (input, changelog) = (bed.topic("in", 1).await, bed.name("counts-changelog"));
+    bed.produce_keys(&input, 10_000, 1).await;
+    finish(bed.start(&counting_windows(&input, false)).await).await;
+
+    // With the least memory budget, the copy has fetched only a small part by then.
+    let (config, once) = (bed.config().memory_budget(1 << 20).build().unwrap(), Once::new());
+    let purge = || futures::executor::block_on(bed.broker().delete_records(&changelog, 9000));
+    let progress = |_, _| once.call_once(purge);
+    let savepoint = within(Savepoint::create(&config, &folder(&bed), &progress)).await.unwrap();
+    let clone = bed.sibling();
+    restore(&clone, &savepoint, Restore::new()).await.unwrap();
+    let (kept, copied) = (rows(&bed, "counts").await, rows(&clone, "counts").await);
+    assert!((1000..2000).contains(&kept.len()), "{}", kept.len());
+    assert!(kept.iter().all(|(window, count)| copied.get(window) == Some(count)));
 }

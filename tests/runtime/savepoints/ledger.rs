@@ -86,7 +86,11 @@ impl Ledger {
     pub async fn start_two(&self, bed: &Bed, fixed: Option<u32>) -> [Application; 2] {
         let topology = self.topology(fixed);
         // Repartition records are deleted as soon as can be, so that a savepoint has to be quick enough.
-        let purging = |config: ConfigBuilder| config.set("repartition.purge.interval.ms", 100);
+        // Expired windows stay in their changelogs, where `assert_exact` reads them.
+        let purging = |config: ConfigBuilder| {
+            let config = config.set("repartition.purge.interval.ms", 100);
+            config.set("windowstore.changelog.additional.retention.ms", END)
+        };
         let start = |name| bed.start_in(name, &topology, purging);
         let (one, other) = tokio::join!(start("one"), start("other"));
         until(async || [&one, &other].iter().all(|it| !it.tasks().is_empty())).await;

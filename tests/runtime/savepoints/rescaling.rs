@@ -90,7 +90,7 @@ async fn behind_a_repartition_the_input_can_grow_under_load_and_records_under_wa
     assert_eq!(bed.broker().watermarks(&bed.name("totals-changelog")).await.len(), 6);
 }
 
-fn counting_windows(input: &str, finals: bool) -> Topology {
+pub(super) fn counting_windows(input: &str, finals: bool) -> Topology {
     let builder = StreamsBuilder::new();
     let windows = TimeWindows::tumbling(Duration::from_secs(10));
     let windows = builder.stream(input, Utf8, Utf8).group_by_key().windowed_by(windows);

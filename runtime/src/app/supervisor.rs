@@ -85,12 +85,17 @@ impl Supervisor {
             attending.as_mut().await;
             std::future::pending::<Infallible>().await
         };
+        let mut purging = Box::pin(maybe_done(purge(&handle.stores)));
+        let keep_purging = async {
+            purging.as_mut().await;
+            std::future::pending::<Infallible>().await
+        };
         let worked = tokio::select! {
             worked = self.manager.work() => worked,
             never = attend => match never {},
             never = local_state::tend(&handle.stores, |task| handle.group.has_moved_away(task)) => match never {},
             never = publish_metrics(&handle) => match never {},
-            never = purge(&handle.stores) => match never {},
+            never = keep_purging => match never {},
         };
         handle.app.shutdown.begin();
         let attended = attending.as_mut().output_mut().map_or(Ok(()), |outcome| outcome.clone());
@@ -109,6 +114,8 @@ impl Supervisor {
             tracing::warn!("leaving the group before the others have taken the tasks");
         }
         drop(attending);
+        // A purge that is under way must end while this instance is still in the group.
+        purging.await;
         self.shut_down().await
     }
 

@@ -1,8 +1,7 @@
 //! Deleting the records of internal topics that are no longer needed: repartition records that have
 //! been processed, and changelog records of windows and sessions that have expired.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::convert::Infallible;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use millbeck_core::{TaskId, TopicPartition};
@@ -16,30 +15,54 @@ use crate::state::live_tasks::{Role, TaskView};
 /// For each partition, the offset before which its records can go.
 type Starts = BTreeMap<TopicPartition, i64>;
 
-/// Periodically deletes the records that this instance's active tasks no longer need.
-pub(crate) async fn purge(context: &StateContext) -> Infallible {
+/// Periodically deletes the records that this instance's active tasks no longer need, until it begins to close.
+///
+/// A request to delete records names its topic and not the topic's id. One that came late would hit the topic that the
+/// restore of a savepoint has put in its place. So this ends only once its last request has, and the instance must not
+/// leave the group before that.
+pub(crate) async fn purge(context: &StateContext) {
     let (mut purged, mut history) = (Starts::new(), VecDeque::new());
     loop {
-        sleep(context.app.config.purge_interval.max(Duration::from_millis(100))).await;
-        let attempt = async {
+        let look = async {
+            sleep(context.app.config.purge_interval.max(Duration::from_millis(100))).await;
             let tasks = context.live_tasks.live(Role::Active);
             let mut starts = processed(context, &tasks).await?;
             if context.app.config.guarantee == Guarantee::AtLeastOnce {
                 starts = lasting(&mut history, starts, context.app.config.session_timeout);
             }
             starts.extend(expired(context, &tasks).await);
-            let moved = starts.iter().filter(|&(at, start)| purged.get(at) != Some(start));
-            let moved = Vec::from_iter(moved.map(|(at, &start)| (at.clone(), start)));
+            starts.retain(|at, start| purged.get(at) != Some(start));
+            of_unreplaced_topics(context, starts).await
+        };
+        let moved = tokio::select! {
+            biased;
+            () = context.app.shutdown.begun() => return,
+            moved = look => moved,
+        };
+        let attempt = async {
+            let moved = moved?;
             if !moved.is_empty() {
-                context.app.cluster.delete_records(moved).await?;
+                context.app.cluster.delete_records(Vec::from_iter(moved.clone())).await?;
             }
-            Result::Ok(starts)
+            Result::Ok(moved)
         };
         match attempt.await {
-            Ok(starts) => purged = starts,
+            Ok(moved) => purged.extend(moved),
             Err(error) => tracing::warn!("the internal topics were not purged this time: {error}"),
         }
     }
+}
+
+/// Leaves out the topics that have been created again, as they may have while this instance was frozen.
+async fn of_unreplaced_topics(context: &StateContext, mut starts: Starts) -> Result<Starts> {
+    let names = BTreeSet::from_iter(starts.keys().map(|at| at.topic.to_string()));
+    if !names.is_empty() {
+        let found = context.app.cluster.describe(Vec::from_iter(names)).await?;
+        let known = context.app.topics.borrow().clone();
+        let ids = |topic: &str| found.get(topic).zip(known.info(topic));
+        starts.retain(|at, _| ids(&at.topic).is_some_and(|(now, known)| now.may_be(known.id)));
+    }
+    Ok(starts)
 }
 
 /// For each partition, the lower of its `latest` committed offset and the one seen at least `age` ago. With

@@ -9,6 +9,7 @@
 //! - `round` holds one round's clients and the tokio tasks that it has spawned.
 //! - `takeover` finds a task's start offsets and restores its stores.
 //! - `moved_stores` finds an operator's committed numbers after a new topology has moved its store.
+//! - `rescaled` checks the input's keys after a savepoint has placed state by its keys.
 //! - `actor` runs an active task.
 //! - `database` runs the task of a database sink, in place of an actor.
 //! - `pauses` says which tasks may take no input.
@@ -19,8 +20,9 @@ mod actor;
 pub(crate) mod database;
 pub(crate) mod event_time;
 pub(crate) mod manager;
-mod moved_stores;
+pub(crate) mod moved_stores;
 mod pauses;
+pub(crate) mod rescaled;
 mod round;
 mod standby;
 mod takeover;

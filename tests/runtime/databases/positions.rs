@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use millbeck::savepoint::{Restore, Savepoint};
 use millbeck::{ConfigBuilder, Error, Topology};
 
 use super::ledger::{Ledger, Tables};
 use super::{SINK_TOPIC, assert_counted, books, counting_into};
 use crate::bed::*;
+use crate::savepoints::{restore, save};
 use crate::topologies::assert_mentions;
 
 fn purging(config: ConfigBuilder) -> ConfigBuilder {
@@ -111,4 +113,53 @@ async fn after_a_reset_nothing_is_written_again_until_the_positions_are_deleted(
     ledger.state().tables = Tables::default();
     finish(bed.start(&topology).await).await;
     assert_counted(&ledger, 2, 5);
+}
+
+/// An application with four partitions whose database has each key's first 5 counts. The next 5 wait in Kafka.
+async fn with_results_under_way(bed: &Bed, ledger: &Ledger) -> (String, Topology, Savepoint) {
+    let ((input, output), topology) =
+        (bed.in_and_out(4).await, counting_into(bed, books(), ledger));
+    let application = bed.start(&topology).await;
+    bed.produce_keys(&input, 20, 5).await;
+    within(application.drain()).await.unwrap();
+    ledger.state().is_down = true;
+    bed.produce_keys(&input, 20, 5).await;
+    until(async || bed.records(&output).await.len() == 200).await;
+    application.close().await.unwrap();
+    ledger.state().is_down = false;
+    (input, topology, save(bed).await)
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_sink_goes_on_through_a_savepoint_that_gives_it_more_partitions() {
+    let (bed, ledger) = (Bed::kafka(), Ledger::default());
+    let (input, topology, savepoint) = with_results_under_way(&bed, &ledger).await;
+    bed.broker().grow_topic(&input, 6).await;
+    restore(&bed, &savepoint, Restore::new().partitions(6).keyed_by_record("counts"))
+        .await
+        .unwrap();
+    bed.produce_keys(&input, 20, 5).await;
+    finish(bed.start(&topology).await).await;
+    assert_counted(&ledger, 20, 15);
+    assert_eq!(ledger.state().tables.positions.len(), 6);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_database_that_is_ahead_of_a_savepoint_gets_nothing_until_it_has_gone_back_too() {
+    let (bed, ledger) = (Bed::kafka(), Ledger::default());
+    let (input, topology, savepoint) = with_results_under_way(&bed, &ledger).await;
+    let backup = ledger.state().tables.clone();
+    finish(bed.start(&topology).await).await;
+    bed.broker().grow_topic(&input, 6).await;
+    restore(&bed, &savepoint, Restore::new().partitions(6).keyed_by_record("counts"))
+        .await
+        .unwrap();
+
+    // The two new partitions have no position, and must not write either.
+    assert_mentions(&refusal(&bed, &topology, &ledger).await, &["an earlier topic"]);
+    ledger.state().tables = backup;
+    finish(bed.start(&topology).await).await;
+    assert_counted(&ledger, 20, 10);
 }

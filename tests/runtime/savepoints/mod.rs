@@ -31,11 +31,11 @@ async fn try_save(bed: &Bed) -> Result<Savepoint, Error> {
     within(sendable(Savepoint::create(&bed.config().build()?, &folder(bed), QUIETLY))).await
 }
 
-async fn save(bed: &Bed) -> Savepoint {
+pub async fn save(bed: &Bed) -> Savepoint {
     try_save(bed).await.unwrap()
 }
 
-async fn restore(bed: &Bed, savepoint: &Savepoint, options: Restore) -> Result<(), Error> {
+pub async fn restore(bed: &Bed, savepoint: &Savepoint, options: Restore) -> Result<(), Error> {
     let plan =
         within(sendable(savepoint.plan_restore(&bed.config().build()?, options, QUIETLY))).await?;
     within(sendable(plan.execute(QUIETLY))).await

@@ -14,9 +14,11 @@ use super::counts::Counts;
 use super::routes::Routes;
 use super::{Restore, merge};
 use crate::cluster::{CommittedOffset, Result, offsets};
+use crate::commit::purge::KEEP_FROM_MEMO;
 use crate::group::losses::changelogs::{self, END_MEMO};
 use crate::group::losses::topics::{self, ID_MEMO};
 use crate::savepoint::manifest::{Manifest, Role, Topic};
+use crate::tasks::database::Restored;
 use crate::tasks::moved_stores::{CARRIED, moves_memo};
 use crate::tasks::rescaled::Rescaled;
 
@@ -36,6 +38,15 @@ pub(super) struct NewTopics<'a> {
     pub ends: &'a [Vec<i64>],
 }
 
+/// If `topic` is a database sink's, the memos by which its tasks will know whether the database fits the savepoint.
+fn sink_memos(topic: &Topic) -> Option<Remembered> {
+    let mut memos = topic.offsets.iter().flatten().flat_map(offsets::memos);
+    let position = |partition| (topic.id, topic.offset(partition).map_or(0, |it| it.offset));
+    memos
+        .any(|(name, _)| *name == *KEEP_FROM_MEMO)
+        .then(|| Restored::at((0..topic.partitions).map(position)).memos())
+}
+
 impl Commits {
     /// `records` has the number of records that each partition gets.
     pub fn new(
@@ -49,6 +60,8 @@ impl Commits {
         for (index, topic) in manifest.topics.iter().enumerate().filter(|it| it.1.is_read()) {
             let sub = topic.sub_topology;
             let rescaled = counts.rescaled.get(&sub).copied();
+            let of_sink = sink_memos(topic);
+            let rescaled = rescaled.filter(|_| of_sink.is_none());
             if let Some(counts) = rescaled.filter(|_| records[index].iter().any(|&count| count > 0))
             {
                 merge::check_under_way(manifest, topic, counts)?;
@@ -63,7 +76,8 @@ impl Commits {
                     continue;
                 }
                 let mut position = saved.map(offsets::decode).unwrap_or_default();
-                let mut memos = saved.map(offsets::memos).unwrap_or_default();
+                let mut memos =
+                    of_sink.clone().or_else(|| saved.map(offsets::memos)).unwrap_or_default();
                 if topic.role == Role::Repartition {
                     (position.offset, position.leader_epoch) = (0, None);
                 }

@@ -30,8 +30,24 @@ pub(super) async fn claim(
     let task = caller.0;
     let app = &task.resources.context.app;
     let found = caller.call(connection.position(partition)).await?;
-    let stored = found.as_deref().map(|text| parse(task, text)).transpose()?;
+    let mut stored = found.as_deref().map(|text| parse(task, text)).transpose()?;
     let log = Log::look(task, stored).await?;
+    let restored = task
+        .progress
+        .borrow()
+        .restored
+        .filter(|_| stored.is_none_or(|it| it.topic_id != log.topic_id));
+    if let Some(restored) = restored {
+        let mut all = Vec::new();
+        for number in 0..restored.partitions {
+            let other = task.plan.partition(app.config.application_id(), number);
+            let found = caller.call(connection.position(&other)).await?;
+            all.push(found.as_deref().map(|text| parse(task, text)).transpose()?);
+        }
+        // Any position that is left is one of an earlier topic, which `resume` refuses.
+        stored =
+            all.iter().flatten().next().copied().filter(|_| !restored.admits(&all, log.topic_id));
+    }
     // After the look at the log, which a successor may have purged if this instance was frozen.
     app.cluster.confirm_member(&task.resources.member_id).await?;
     let position = StoredPosition {

@@ -12,6 +12,7 @@
 //! - `claim` makes this task the partition's only writer, and finds where it goes on.
 //! - `calls` puts a time limit on each call of the database, and tells the health check about outages.
 //! - `records` reads the partition, a batch's worth at a time.
+//! - `restored` tells whether the database fits a savepoint that has been restored.
 //! - `progress` is what the task commits to Kafka.
 //! - `backlog` holds the input upstream back while too many results wait.
 
@@ -21,6 +22,7 @@ mod claim;
 mod delivery;
 mod progress;
 mod records;
+mod restored;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -35,6 +37,7 @@ use tokio::time::sleep;
 pub(crate) use self::calls::Waits;
 use self::delivery::Delivery;
 use self::progress::Progress;
+pub(crate) use self::restored::Restored;
 use crate::base::stop::{StopMode, request_stop, stop_requested};
 use crate::cluster::Ends;
 use crate::commit::committer::{ToCommitter, ToTask};

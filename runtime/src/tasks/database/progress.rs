@@ -11,6 +11,7 @@ use std::time::Duration;
 use millbeck_core::{LogPosition, Timestamp};
 use millbeck_processor::task::{Position, Remembered};
 
+use super::Restored;
 use crate::commit::purge::KEEP_FROM_MEMO;
 
 const MILESTONE_MEMO: &str = "millbeck.milestone";
@@ -22,6 +23,8 @@ pub(super) struct Progress {
     pub next: LogPosition,
     /// How many records the task has written since it started.
     pub records: u64,
+    /// Set from the restore of a savepoint until the database has a position in the new topic.
+    pub restored: Option<Restored>,
     keep_from: i64,
     milestone: i64,
     milestone_time: Timestamp,
@@ -34,6 +37,7 @@ impl Progress {
         Self {
             next,
             records: 0,
+            restored: Restored::from_memos(memos),
             keep_from: memo(KEEP_FROM_MEMO),
             milestone: memo(MILESTONE_MEMO),
             milestone_time: Timestamp::from_millis(memo(MILESTONE_TIME_MEMO)),
@@ -43,7 +47,7 @@ impl Progress {
     /// Notes that the database has just shown itself to be at `next`, which may be lower than before. Only
     /// this moves the purge on, so an outage does not use up the time for which results are kept.
     pub fn confirm(&mut self, next: LogPosition, now: Timestamp, keep_for: Duration) {
-        self.next = next;
+        (self.next, self.restored) = (next, None);
         self.keep_from = self.keep_from.min(next.offset);
         self.milestone = self.milestone.min(next.offset);
         if self.keep_from < next.offset && now.since(self.milestone_time) >= keep_for {
@@ -58,11 +62,13 @@ impl Progress {
     }
 
     pub fn memos(&self) -> Remembered {
-        vec![
+        let mut memos = vec![
             (KEEP_FROM_MEMO.into(), self.keep_from),
             (MILESTONE_MEMO.into(), self.milestone),
             (MILESTONE_TIME_MEMO.into(), self.milestone_time.as_millis()),
-        ]
+        ];
+        memos.extend(self.restored.into_iter().flat_map(Restored::memos));
+        memos
     }
 }
 

@@ -182,7 +182,7 @@ fn counting_by_hand(input: &str) -> Topology {
     let handles = stores.each_ref().map(|store| node.attach(store));
     let _: millbeck::Node<()> = node.build(run_with_init(
         (handles, None::<Memo>),
-        |state, ctx| Ok(state.1 = Some(ctx.memo("latest")?)),
+        |state, ctx| ctx.memo("latest").map(|memo| state.1 = Some(memo)),
         |(handles, memo), ctx, record: Text| {
             for (store, key) in
                 handles.iter().zip([record.key.clone(), format!("{}/all", record.key)])

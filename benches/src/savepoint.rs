@@ -98,7 +98,11 @@ fn measure(step: Step, broker: &str, id: &str, keys: u64, directory: &Path) -> R
 fn topology(input: &str) -> Result<Topology> {
     let builder = StreamsBuilder::new();
     let spread = Repartition::named(REPARTITION).partitions(PARTITIONS as u32);
-    let _ = builder.stream(input, Bytes, Bytes).repartition(spread).to_table(STORE);
+    let _ = builder
+        .stream(input, Bytes, Bytes)
+        .repartition(spread)
+        .to_table("table")
+        .materialize(STORE);
     Ok(builder.build(Optimization::NONE)?)
 }
 

@@ -32,20 +32,6 @@ pub use crate::admin::Progress;
 use crate::config::Config;
 
 /// A complete savepoint.
-///
-/// ```no_run
-/// use millbeck::Config;
-/// use millbeck::savepoint::{Location, Restore, Savepoint};
-///
-/// # async fn run() -> millbeck::Result<()> {
-/// let config = |id| Config::builder(id).bootstrap_servers("localhost:9092").build();
-/// let (backups, quietly) = (Location::parse("file:///backups")?, &|_, _| {});
-/// let savepoint = Savepoint::create(&config("orders")?, &backups, quietly).await?;
-///
-/// let plan = savepoint.plan_restore(&config("orders-copy")?, Restore::new(), quietly).await?;
-/// plan.execute(quietly).await?;
-/// # Ok(()) }
-/// ```
 #[derive(Clone)]
 pub struct Savepoint {
     location: Location,

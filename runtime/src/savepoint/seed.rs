@@ -23,19 +23,6 @@ use crate::topics::Topics;
 
 /// Builds a savepoint in which stores have rows and no input has been processed. Restoring it gives an application its
 /// first state, such as balances from a database.
-///
-/// ```no_run
-/// use millbeck::savepoint::{Location, Restore, Seed};
-/// use millbeck::{Config, KeyValue, Topology};
-///
-/// # async fn run(topology: Topology, config: Config) -> millbeck::Result<()> {
-/// let balances = topology.store::<KeyValue<String, i64>>("balances")?;
-/// let rows = [("ann".to_owned(), 250), ("bob".to_owned(), 90)];
-/// let seed = Seed::new(&topology, &config, &Location::directory("/backups")).await?;
-/// let savepoint = seed.fill(&balances, rows).await?.finish().await?;
-/// savepoint.plan_restore(&config, Restore::new(), &|_, _| {}).await?.execute(&|_, _| {}).await?;
-/// # Ok(()) }
-/// ```
 pub struct Seed {
     topology: Topology,
     config: Config,

@@ -9,14 +9,6 @@ pub(super) type RecordKey = Arc<dyn Fn(&[u8]) -> anyhow::Result<Vec<u8>> + Send 
 pub(super) type MergeMemo = Arc<dyn Fn(&[i64]) -> anyhow::Result<i64> + Send + Sync>;
 
 /// How to restore a savepoint. By default, every topic keeps its partition count.
-///
-/// ```
-/// use millbeck::savepoint::Restore;
-///
-/// // The keys of the store "orders" are a customer, a slash and an order's number.
-/// let customer = |key: &[u8]| Ok(key.iter().copied().take_while(|&byte| byte != b'/').collect());
-/// let options = Restore::new().partitions(6).keyed_by_record("balances").record_key("orders", customer);
-/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Restore {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use millbeck_core::catch_panic;
-use redb::{ReadableTable, ReadableTableMetadata};
+use redb::ReadableTable;
 
 use crate::backend::{Backend, pages};
 use crate::mark::Bookmark;
@@ -38,8 +38,13 @@ pub(crate) struct Stretch<'a> {
     pub prefix_length: usize,
     /// The range, without the segment's number.
     pub rows: &'a KeyRange,
-    /// `rows` as local keys.
-    pub local: KeyRange,
+}
+
+impl Stretch<'_> {
+    /// The range as local keys.
+    pub fn local(&self) -> KeyRange {
+        if self.prefix_length > 0 { self.rows.in_segment(self.segment) } else { self.rows.clone() }
+    }
 }
 
 // redb can panic on a damaged page (cberner/redb#1334). That must stay a storage error, which no policy
@@ -59,7 +64,7 @@ impl Base {
             Self::Empty => None,
             Self::File(snapshot) => {
                 let (segment, key) = split_segment(key, prefix_length);
-                let Some(table) = snapshot.segments.get(&segment) else { return Ok(None) };
+                let Some(table) = snapshot.reaching(segment, key) else { return Ok(None) };
                 let found = catch_panic(|| Ok(table.get(key).map_err(redb::Error::from)?))?;
                 catch_panic(|| Ok(found.as_ref().map(|value| value.value())))?.map(read)
             }
@@ -72,20 +77,21 @@ impl Base {
         match self {
             Self::Memory(map) => Some(map.len() as u64),
             Self::Empty => Some(0),
-            Self::File(snapshot) => snapshot.segments.values().map(|table| table.len().ok()).sum(),
+            Self::File(snapshot) => snapshot.count(),
             Self::Backend(_) => None,
         }
     }
 
-    /// The first segment from `from` on that has rows. `rest` is the local keys of those segments.
-    pub fn next_segment(&self, from: u64, rest: &KeyRange) -> Result<Option<u64>> {
+    /// The first segment from `from` on that has rows.
+    pub fn next_segment(&self, from: u64) -> Result<Option<u64>> {
+        let rest = KeyRange { start: Blob::from_slice(&from.to_be_bytes()), end: None };
         let segment = |key: &[u8]| split_segment(key, size_of::<u64>()).0;
         Ok(match self {
             Self::Memory(map) => map.range::<[u8], _>(rest.bounds()).next().map(|it| segment(it.0)),
             Self::Empty => None,
             Self::File(snapshot) => snapshot.segments.range(from..).next().map(|it| *it.0),
             Self::Backend(backend) => {
-                let first = pages(&**backend, rest.clone(), 0, false).next().transpose()?;
+                let first = pages(&**backend, rest, 0, false).next().transpose()?;
                 first.map(|(key, _)| segment(&key))
             }
         })
@@ -93,24 +99,27 @@ impl Base {
 
     /// The rows in `stretch`, which must not be an empty range. `None` if there are known to be none.
     pub fn rows(&self, stretch: Stretch<'_>, descending: bool) -> Result<Option<Rows<'_>>> {
-        let Stretch { segment, prefix_length, rows, local } = stretch;
+        let Stretch { segment, prefix_length, rows } = stretch;
         Ok(match self {
             Self::Memory(map) => {
-                let rows = map.range::<[u8], _>(local.bounds()).map(move |(key, value)| {
-                    Ok((Blob::from_slice(&key[prefix_length..]), Some(Blob::from_slice(value))))
-                });
+                let rows =
+                    map.range::<[u8], _>(stretch.local().bounds()).map(move |(key, value)| {
+                        Ok((Blob::from_slice(&key[prefix_length..]), Some(Blob::from_slice(value))))
+                    });
                 Some(directed(rows, descending))
             }
             Self::Empty => None,
             Self::File(snapshot) => {
-                let Some(table) = snapshot.segments.get(&segment) else { return Ok(None) };
+                let Some(table) = snapshot.reaching(segment, rows.start()) else { return Ok(None) };
                 let rows = table.range(rows.bounds()).map_err(redb::Error::from)?.map(|row| {
                     let (key, value) = row.map_err(redb::Error::from)?;
                     Ok((Blob::from_slice(key.value()), Some(Blob::from_slice(value.value()))))
                 });
                 Some(directed(rows, descending))
             }
-            Self::Backend(backend) => Some(pages(&**backend, local, prefix_length, descending)),
+            Self::Backend(backend) => {
+                Some(pages(&**backend, stretch.local(), prefix_length, descending))
+            }
         })
     }
 }

@@ -129,6 +129,19 @@ impl Changes {
         self.places[place] = (self.writes, Some(change));
     }
 
+    /// Whether the row has a cached change, and nothing downstream has its key yet.
+    pub fn adds_row(&self, row: u32) -> bool {
+        let change = self.places.get(row as usize).and_then(|place| place.1.as_ref());
+        self.cached && change.is_some_and(|it| it.old.is_none())
+    }
+
+    /// Gives the row's cached change another key of the same length.
+    pub fn rekey(&mut self, row: u32, key: &[u8]) {
+        if let Some((_, Some(change))) = self.places.get_mut(row as usize) {
+            change.key.copy_from_slice(key);
+        }
+    }
+
     /// The cached change to a row, to [`put_back`](Self::put_back) after a write is undone.
     pub fn of_row(&self, row: u32) -> Place {
         self.places.get(row as usize).filter(|_| self.cached).cloned().unwrap_or_default()

@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use millbeck_core::{Error, ErrorKind, OtherFormat, catch_panic};
 use redb::{
-    Database, ReadOnlyTable, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
-    TableError, TableHandle, WriteTransaction,
+    Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError,
+    TableHandle, WriteTransaction,
 };
 
 use crate::base::{Base, Saved};
@@ -21,7 +21,7 @@ use crate::checkpoint::StoreCheckpoint;
 use crate::gate::{Gate, Gated};
 use crate::mark::{Bookmark, FORMAT_VERSION, NEWER_FORMAT};
 use crate::merge::{Run, write_run};
-use crate::snapshot::{Bytes, Damage, Snapshot, is_damage};
+use crate::snapshot::{Damage, Snapshot, Tables, is_damage};
 
 const FORMAT: TableDefinition<(), u32> = TableDefinition::new("format");
 pub(crate) const BOOKMARKS: TableDefinition<&str, &str> = TableDefinition::new("bookmarks");
@@ -37,7 +37,7 @@ fn segment_of(table: &impl TableHandle, store: &str) -> Option<u64> {
 pub(crate) fn segments_of(
     transaction: &ReadTransaction,
     store: &str,
-) -> Result<BTreeMap<u64, ReadOnlyTable<Bytes, Bytes>>, redb::Error> {
+) -> Result<Tables, redb::Error> {
     let mut segments = BTreeMap::new();
     for table in transaction.list_tables()? {
         if let Some(segment) = segment_of(&table, store) {
@@ -127,15 +127,11 @@ impl TaskFile {
     fn read(&self, store: &str) -> Result<Saved> {
         let (segments, bookmark) = self.read_tables(store)?;
         let bookmark = bookmark.as_deref().map(Bookmark::read).transpose()?.unwrap_or_default();
-        let base = Base::File(Snapshot { segments, damage: self.damage.clone() });
+        let base = Base::File(Snapshot::new(segments, self.damage.clone())?);
         Ok(Saved { base, bookmark })
     }
 
-    #[allow(clippy::type_complexity, reason = "it is taken apart at once")]
-    fn read_tables(
-        &self,
-        store: &str,
-    ) -> Result<(BTreeMap<u64, ReadOnlyTable<Bytes, Bytes>>, Option<String>), redb::Error> {
+    fn read_tables(&self, store: &str) -> Result<(Tables, Option<String>), redb::Error> {
         let transaction = self.database()?.begin_read()?;
         let segments = segments_of(&transaction, store)?;
         let bookmarks = existing(transaction.open_table(BOOKMARKS))?;

@@ -15,6 +15,7 @@ use millbeck_core::Timestamp;
 use smallvec::SmallVec;
 
 use crate::range::{Blob, KeyRange};
+use crate::row::split_segment;
 
 /// A segment is half the retention, so that a read spans about three, and no less than this. Java's
 /// minute would have each checkpoint of a busy join rewrite rows that have long expired.
@@ -25,6 +26,8 @@ pub(crate) const LASTING_SEGMENT: u64 = u64::MAX;
 /// A key as a store holds it in memory: the segment's number, if there are segments, then the row key.
 pub(crate) type LocalKey = SmallVec<[u8; INLINE_KEY_BYTES]>;
 const INLINE_KEY_BYTES: usize = 96;
+/// A user's key of up to this length fits there, however it is escaped.
+const SHORT_KEY_BYTES: usize = 32;
 /// What follows an escaped key.
 const KEY_END: [u8; 2] = [0, 0];
 
@@ -287,7 +290,27 @@ impl Layout {
         size_of::<i64>() * (1 + usize::from(self.has_tie()))
     }
 
-    fn escaped_local_key(&self, slot: Slot<'_>) -> LocalKey {
+    /// The user's key, as it stands in a slot's local key. `None` for a row that is no slot: one of an index, or a
+    /// versioned store's latest value.
+    #[inline]
+    pub(crate) fn escaped_user_key<'a>(&self, local_key: &'a [u8]) -> Option<&'a [u8]> {
+        let (segment, row_key) = split_segment(local_key, self.prefix_length());
+        let is_slot = segment != LASTING_SEGMENT && !self.is_index_row(local_key);
+        row_key.get(..row_key.len().checked_sub(self.times_length())?).filter(|_| is_slot)
+    }
+
+    #[inline]
+    pub(crate) fn is_index_row(&self, local_key: &[u8]) -> bool {
+        self.indexed && split_segment(local_key, self.prefix_length()).0 % 2 == 1
+    }
+
+    /// Whether its rows are windows or sessions.
+    #[inline]
+    pub(crate) fn has_windows(&self) -> bool {
+        matches!(self.shape, Shape::Window { .. } | Shape::Session { .. })
+    }
+
+    fn long_local_key(&self, slot: Slot<'_>) -> LocalKey {
         let mut local = LocalKey::from_slice(&self.segment(slot.time).to_be_bytes());
         escape(slot.key, &mut local);
         local.extend_from_slice(&ordered(slot.time.as_millis()));
@@ -299,20 +322,17 @@ impl Layout {
 
     #[inline(always)]
     pub(crate) fn local_key(&self, slot: Slot<'_>) -> LocalKey {
-        let times_at = size_of::<u64>() + slot.key.len() + KEY_END.len();
-        let length = times_at + self.times_length();
-        if length > INLINE_KEY_BYTES || has_zero(slot.key) {
-            return self.escaped_local_key(slot);
+        if slot.key.len() > SHORT_KEY_BYTES {
+            return self.long_local_key(slot);
         }
-        // Most keys are short and need no escapes, and are quicker put together in place.
-        let mut local = LocalKey::from_buf_and_len([0; INLINE_KEY_BYTES], length);
+        // Most keys are short, and are quicker put together in place.
+        let mut local = LocalKey::from_buf([0; INLINE_KEY_BYTES]);
         let bytes = &mut local[..];
         bytes[..8].copy_from_slice(&self.segment(slot.time).to_be_bytes());
-        bytes[8..][..slot.key.len()].copy_from_slice(slot.key);
+        let times_at = 8 + escape_short(slot.key, &mut bytes[8..]) + KEY_END.len();
         bytes[times_at..][..8].copy_from_slice(&ordered(slot.time.as_millis()));
-        if self.has_tie() {
-            bytes[times_at + 8..].copy_from_slice(&ordered(slot.tie));
-        }
+        bytes[times_at + 8..][..8].copy_from_slice(&ordered(slot.tie));
+        local.truncate(times_at + self.times_length());
         local
     }
 
@@ -331,7 +351,7 @@ impl Layout {
     pub fn user_key(row_key: &[u8]) -> Blob {
         let (mut key, mut rest) = (Blob::new(), row_key);
         loop {
-            let zero = memchr::memchr(0, rest).unwrap_or(rest.len());
+            let zero = rest.iter().position(|&byte| byte == 0).unwrap_or(rest.len());
             key.extend_from_slice(&rest[..zero]);
             let [0, 1..=u8::MAX, tail @ ..] = &rest[zero..] else { return key };
             key.push(0);
@@ -387,15 +407,29 @@ pub(crate) fn from_ordered(bytes: [u8; 8]) -> i64 {
 
 /// Appends `key` in a form that sorts as it does whatever follows, even where one key starts another.
 #[inline]
-pub(crate) fn escape(key: &[u8], out: &mut LocalKey) {
-    let mut rest = key;
-    while let Some(zero) = memchr::memchr(0, rest) {
-        out.extend_from_slice(&rest[..=zero]);
-        out.push(u8::MAX);
-        rest = &rest[zero + 1..];
+pub(crate) fn escape<const N: usize>(key: &[u8], out: &mut SmallVec<[u8; N]>) {
+    for part in key.chunks(SHORT_KEY_BYTES) {
+        let mut escaped = [0; 2 * SHORT_KEY_BYTES];
+        let length = escape_short(part, &mut escaped);
+        out.extend_from_slice(&escaped[..length]);
     }
-    out.extend_from_slice(rest);
-    out.extend(KEY_END);
+    out.extend_from_slice(&KEY_END);
+}
+
+/// Writes `key` with 255 after each zero, and returns the length of that. `out` must be zeros, twice as many as
+/// `key` has bytes. Those after the result stay zero.
+#[inline(always)]
+fn escape_short(key: &[u8], out: &mut [u8]) -> usize {
+    if !has_zero(key) {
+        out[..key.len()].copy_from_slice(key);
+        return key.len();
+    }
+    // This has no branch, since the zeros in a number come at places that cannot be predicted.
+    key.iter().fold(0, |length, &byte| {
+        let is_zero = u8::from(byte == 0);
+        out[length..][..2].copy_from_slice(&[byte, is_zero * u8::MAX]);
+        length + 1 + usize::from(is_zero)
+    })
 }
 
 /// Looks at every byte, which for a short key is quicker than a search that can stop early.
@@ -404,26 +438,31 @@ fn has_zero(key: &[u8]) -> bool {
     key.iter().fold(false, |found, &byte| found | (byte == 0))
 }
 
-/// The lowest row key that the user's `key` can have, at `time` if that is given.
-fn first_row(key: &[u8], time: Option<Timestamp>) -> Blob {
-    let mut row = LocalKey::new();
+/// The lowest row key that the user's `key` can have.
+#[inline]
+fn first_row(key: &[u8]) -> Blob {
+    let mut row = Blob::new();
     escape(key, &mut row);
-    row.extend(time.into_iter().flat_map(|time| ordered(time.as_millis())));
-    Blob::from_slice(&row)
+    row
 }
 
 /// The rows of the user's `keys`, at any time.
 pub(crate) fn rows_of_keys(keys: &KeyRange) -> KeyRange {
-    KeyRange {
-        start: first_row(keys.start(), None),
-        end: keys.end().map(|end| first_row(end, None)),
-    }
+    KeyRange { start: first_row(keys.start()), end: keys.end().map(first_row) }
 }
 
 /// The rows of one key from one time to another, inclusive.
+#[inline]
 pub(crate) fn rows_of_key(key: &[u8], from: Timestamp, to: Timestamp) -> KeyRange {
-    let end = KeyRange::prefix(&first_row(key, Some(to))).end;
-    KeyRange { start: first_row(key, Some(from)), end }
+    let mut start = first_row(key);
+    let mut end = Blob::from_slice(&start);
+    start.extend_from_slice(&ordered(from.as_millis()));
+    match to.as_millis().checked_add(1) {
+        Some(after) => end.extend_from_slice(&ordered(after)),
+        // No row has this in place of `KEY_END`, and it comes before those of any longer key.
+        None => end.last_mut().into_iter().for_each(|last| *last = 1),
+    }
+    KeyRange { start, end: Some(end) }
 }
 
 /// The rows of an index from one time to another, inclusive.
@@ -433,7 +472,7 @@ pub(crate) fn rows_of_times(from: Timestamp, to: Timestamp) -> KeyRange {
 }
 
 #[test]
-fn a_key_that_is_put_together_in_place_is_the_same_key() {
+fn a_key_of_any_length_is_escaped_and_read_back() {
     let retention = Duration::from_secs(10);
     let window = Shape::Window { size: retention, retention, duplicates: false };
     for shape in [window, Shape::Session { retention }] {
@@ -443,7 +482,13 @@ fn a_key_that_is_put_together_in_place_is_the_same_key() {
             for place in 0..=length {
                 let key = Vec::from_iter((0..length).map(|at| if at == place { byte } else { 1 }));
                 let slot = Slot { key: &key, time: Timestamp::from_millis(123_456), tie: -7 };
-                assert_eq!(layout.local_key(slot), layout.escaped_local_key(slot));
+                let escaped =
+                    key.iter().flat_map(|&it| if it == 0 { vec![0, 255] } else { vec![it] });
+                let times = [ordered(123_456), ordered(-7)].concat();
+                let mut expected = Vec::from_iter(24_u64.to_be_bytes().into_iter().chain(escaped));
+                expected.extend(KEY_END.iter().chain(&times[..layout.times_length()]));
+                assert_eq!(layout.local_key(slot)[..], expected);
+                assert_eq!(Layout::user_key(&expected[8..])[..], key);
             }
         }
     }

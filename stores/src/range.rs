@@ -1,11 +1,12 @@
 //! Ranges of encoded keys, which scans ask for, and the byte string that holds a key or a value.
 
+use std::cmp::Ordering;
 use std::ops::{Bound, RangeBounds};
 
 use smallvec::SmallVec;
 
-/// A key or a value. Short ones need no allocation.
-pub type Blob = SmallVec<[u8; 32]>;
+/// A key or a value. Short ones need no allocation, such as a key of 16 bytes with a session's two times.
+pub type Blob = SmallVec<[u8; 40]>;
 
 /// The keys from [`start`](Self::start) up to, and not including, [`end`](Self::end), in byte order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,7 +15,22 @@ pub struct KeyRange {
     pub(crate) end: Option<Blob>,
 }
 
+/// Compares two keys. They tend to differ within a few words, and calling `memcmp` costs more than comparing those.
+#[inline]
+pub(crate) fn compare(mut a: &[u8], mut b: &[u8]) -> Ordering {
+    while let Some(((word, a_rest), (other, b_rest))) =
+        a.split_first_chunk().zip(b.split_first_chunk())
+    {
+        if word != other {
+            return u64::from_be_bytes(*word).cmp(&u64::from_be_bytes(*other));
+        }
+        (a, b) = (a_rest, b_rest);
+    }
+    a.iter().cmp(b)
+}
+
 /// The key that comes straight after `key`.
+#[inline]
 pub(crate) fn successor(key: &[u8]) -> Blob {
     let mut next = Blob::from_slice(key);
     next.push(0);
@@ -82,12 +98,26 @@ impl KeyRange {
 
 impl KeyRange {
     /// Whether the range has no keys. Check this first: `BTreeMap` panics on a range whose ends have crossed.
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.end.as_ref().is_some_and(|end| self.start >= *end)
+        self.end.as_ref().is_some_and(|end| compare(&self.start, end).is_ge())
     }
 
+    #[inline]
     pub(crate) fn contains(&self, key: &[u8]) -> bool {
-        self.start() <= key && self.end().is_none_or(|end| key < end)
+        compare(&self.start, key).is_le()
+            && self.end.as_ref().is_none_or(|end| compare(key, end).is_lt())
+    }
+
+    /// Takes on each of these bounds that is tighter than its own.
+    #[inline]
+    pub(crate) fn narrow(&mut self, start: Option<Blob>, end: Option<Blob>) {
+        if let Some(start) = start.filter(|it| compare(it, &self.start).is_gt()) {
+            self.start = start;
+        }
+        if let Some(end) = end.filter(|it| self.end().is_none_or(|own| compare(it, own).is_lt())) {
+            self.end = Some(end);
+        }
     }
 
     /// Narrows the range to what comes after `key` in a scan in this direction.
@@ -109,5 +139,17 @@ impl KeyRange {
         };
         let end = self.end().map(behind).or_else(|| Self::prefix(&segment.to_be_bytes()).end);
         Self { start: behind(&self.start), end }
+    }
+}
+
+#[test]
+fn keys_compare_as_slices_do() {
+    let key = |length, place, byte| {
+        Vec::from_iter((0..length).map(|at| if at == place { byte } else { 1 }))
+    };
+    let keys = (0..20)
+        .flat_map(|length| (0..=length).flat_map(move |at| [0, 255].map(|it| key(length, at, it))));
+    for a in keys.clone() {
+        assert!(keys.clone().all(|b| compare(&a, &b) == a.cmp(&b)), "{a:?}");
     }
 }

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 use millbeck_core::Timestamp;
 
-use crate::layout::{rows_of_key, rows_of_keys, rows_of_times};
+use crate::layout::{ordered, rows_of_key, rows_of_keys, rows_of_times};
 use crate::range::{Blob, KeyRange};
 
 /// The rows that a scan is to give.
@@ -46,6 +46,24 @@ impl Selection {
     #[inline]
     pub(crate) fn key(&self) -> Option<&[u8]> {
         self.rows.start.get(..self.key_length?)
+    }
+
+    /// Selects only `times`, which must be among those selected so far.
+    #[inline]
+    pub(crate) fn narrow_to(&mut self, times: RangeInclusive<Timestamp>) {
+        // A scan of one key then never meets a row at another time.
+        if let Some(length) = self.key_length.filter(|&it| it <= self.rows.start.len()) {
+            let row_at = |time: i64| {
+                let mut row = Blob::from_slice(&self.rows.start[..length]);
+                row.extend_from_slice(&ordered(time));
+                row
+            };
+            let (first, last) = (times.start().as_millis(), times.end().as_millis());
+            let start = (times.start() != self.times.start()).then(|| row_at(first));
+            let end = (times.end() < self.times.end()).then(|| row_at(last + 1));
+            self.rows.narrow(start, end);
+        }
+        self.times = times;
     }
 
     /// The slots of a range of keys whose times lie in `times`.

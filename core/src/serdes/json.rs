@@ -56,7 +56,11 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Serde for Json<T> {
         }
         // .NET writes a byte order mark.
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        Ok(serde_json::from_slice(bytes).map_err(without_data)?)
+        // Checking the whole text at once is quicker than checking each of its strings. Bytes that are not UTF-8 are
+        // an error only where the type reads them as text.
+        let item = str::from_utf8(bytes)
+            .map_or_else(|_| serde_json::from_slice(bytes), serde_json::from_str);
+        Ok(item.map_err(without_data)?)
     }
 }
 

@@ -130,6 +130,21 @@ impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
         self.write(key, start, end, None)
     }
 
+    /// Deletes the key's session with the `old` start and end, and puts one with the `new`. It is cheaper than the two calls.
+    #[doc(hidden)]
+    pub fn replace(
+        &mut self,
+        key: &K,
+        old: (Timestamp, Timestamp),
+        new: (Timestamp, Timestamp),
+        value: &V,
+    ) -> Result<()> {
+        self.0.write(key, Some(value), |it| {
+            let (from, to) = (slot(it.key, old.0, old.1), slot(it.key, new.0, new.1));
+            it.store.move_slot(from, to, it.value, it.stamp)
+        })
+    }
+
     fn write(
         &mut self,
         key: &K,

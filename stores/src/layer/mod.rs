@@ -1,14 +1,15 @@
 //! A *layer*: the writes to a store that are at one stage on their way to disk, such as uncommitted or
 //! committed. A store reads its layers from the newest to the oldest.
 //!
-//! A layer is a hash map with one *row* for each key, numbered in the order of first writes. Scans build two
-//! more indexes on demand: the rows in key order (`order`), and the *groups* of rows that are one user key's
-//! windows, sessions or versions (`groups`).
+//! A layer is a hash map with one *row* for each key, numbered in the order of first writes. Scans build more
+//! indexes on demand: the rows in key order (`order`), the *groups* of rows that are one user key's
+//! windows, sessions or versions (`groups`), and the *segments*, or spans of time, that have rows.
 
 mod groups;
 mod order;
 mod rows;
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hasher};
 use std::sync::{LazyLock, OnceLock};
 
@@ -17,10 +18,12 @@ use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 use smallvec::SmallVec;
 
-use self::groups::{Groups, Margins};
+use self::groups::{Group, Groups};
 use self::order::Order;
 use self::rows::Rows;
-use crate::range::KeyRange;
+use crate::layout::Layout;
+use crate::range::{KeyRange, compare};
+use crate::row::split_segment;
 
 /// What a row costs in the hash table and in the order.
 const INDEX_BYTES: usize = 20;
@@ -70,6 +73,19 @@ pub(crate) struct Layer {
     order: OnceLock<Order>,
     /// Built by the first scan of one user key's group.
     groups: OnceLock<Groups>,
+    /// The numbers of the segments that have had a row. Built by the first scan of a long span of time.
+    segments: OnceLock<BTreeSet<u64>>,
+}
+
+/// A layer's rows of one user key, in order.
+pub(crate) enum Slots<'a> {
+    Few(SmallVec<[u32; 4]>),
+    /// Sorted runs that have no key in common.
+    Many([&'a [u32]; 2]),
+}
+
+fn segment_of(key: &[u8]) -> u64 {
+    split_segment(key, size_of::<u64>()).0
 }
 
 /// Whether two keys are equal. Keys are short, and calling `memcmp` costs more than comparing them.
@@ -152,7 +168,10 @@ impl Layer {
                     order.insert(rows, id);
                 }
                 if let Some(groups) = self.groups.get_mut() {
-                    groups.push(key);
+                    groups.push(rows, id);
+                }
+                if let Some(segments) = self.segments.get_mut() {
+                    segments.insert(segment_of(key));
                 }
                 id
             }
@@ -165,15 +184,33 @@ impl Layer {
         self.rows.replace(id, key, value);
     }
 
-    /// Removes the row that was added last.
-    pub fn pop(&mut self) {
-        let Some(id) = (self.len() as u32).checked_sub(1) else { return };
-        let Hashed(key, hash) = Hashed::new(self.rows.key(id));
+    /// Moves row `id` from the key `old` to `new`. That must be as long, be in the same group, and have no row.
+    pub fn rekey(&mut self, id: u32, old: Hashed<'_>, new: Hashed<'_>) {
+        self.unlist(id, old.hash());
+        self.table.insert_unique(widened(new.hash()), (id, new.hash()), |&(_, it)| widened(it));
+        let in_group = self.groups.get_mut().and_then(|groups| groups.order_of(&self.rows, id));
+        let mut orders = [self.order.get_mut(), in_group];
+        orders.iter_mut().flatten().for_each(|order| order.remove(&self.rows, id));
+        self.rows.rekey(id, new.key());
+        orders.iter_mut().flatten().for_each(|order| order.insert(&self.rows, id));
+        if let Some(segments) = self.segments.get_mut() {
+            segments.insert(segment_of(new.key()));
+        }
+    }
+
+    /// Takes a row out of the hash table.
+    fn unlist(&mut self, id: u32, hash: u32) {
         if let Ok(entry) = self.table.find_entry(widened(hash), |it| it.0 == id) {
             entry.remove();
         }
+    }
+
+    /// Removes the row that was added last.
+    pub fn pop(&mut self) {
+        let Some(id) = (self.len() as u32).checked_sub(1) else { return };
+        self.unlist(id, Hashed::new(self.rows.key(id)).hash());
         self.order.get_mut().into_iter().for_each(|order| order.remove(&self.rows, id));
-        self.groups.get_mut().into_iter().for_each(|groups| groups.pop(key));
+        self.groups.get_mut().into_iter().for_each(|groups| groups.pop(&self.rows, id));
         self.rows.pop();
     }
 
@@ -198,7 +235,7 @@ impl Layer {
         }
         self.table.clear();
         self.rows = Rows::for_as_many(&self.rows);
-        (self.order, self.groups) = Default::default();
+        (self.order, self.groups, self.segments) = Default::default();
     }
 
     #[inline]
@@ -213,7 +250,7 @@ impl Layer {
 
     /// The rows' numbers, in key order.
     pub fn sorted(&self) -> Vec<u32> {
-        order::sorted(&self.rows)
+        order::sorted(&self.rows, 0..self.len() as u32, 0)
     }
 
     /// The rows with these numbers. They lie far apart in memory, so they are prefetched in chunks.
@@ -223,17 +260,34 @@ impl Layer {
 
     /// The rows in `range`, as sorted runs that have no key in common.
     pub fn runs(&self, range: &KeyRange) -> [&[u32]; 2] {
-        self.order.get_or_init(|| Order::new(&self.rows)).runs(&self.rows, range)
+        let sort = || Order::new(&self.rows, 0..self.len() as u32, 0);
+        self.order.get_or_init(sort).runs(&self.rows, range)
     }
 
-    /// The rows of the user's `key`, the latest first, and any whose hash collides. `margins` are the lengths
-    /// of what stands before and after the user's key in a row's key.
+    /// The rows in `range`, whose keys lack the segment's number and all begin with the escaped user's `key`.
     #[inline]
-    pub fn group(&self, key: Hashed<'_>, margins: Margins) -> impl Iterator<Item = Write<'_>> {
-        self.groups
-            .get_or_init(|| Groups::new(&self.rows, margins))
-            .chain(key)
-            .map(|id| self.row(id))
+    pub fn slots(&self, key: Hashed<'_>, range: &KeyRange, layout: &Layout) -> Option<Slots<'_>> {
+        let groups = self.groups.get_or_init(|| Groups::new(&self.rows, *layout));
+        Some(match groups.get(&self.rows, key.hash())? {
+            Group::Long(order) => Slots::Many(order.runs(&self.rows, range)),
+            Group::Short(ids) => {
+                let row_key = |id: u32| &self.rows.key(id)[layout.prefix_length()..];
+                let mut few = SmallVec::new();
+                ids.filter(|&id| range.contains(row_key(id))).for_each(|id| few.push(id));
+                few.sort_unstable_by(|&a, &b| compare(row_key(a), row_key(b)));
+                Slots::Few(few)
+            }
+        })
+    }
+
+    /// The first segment from this one on that may have a row. The keys must begin with segments' numbers.
+    pub fn next_segment(&self, from: u64) -> Option<u64> {
+        let find = || {
+            let mut segments = BTreeSet::new();
+            segments.extend(self.iter().map(|(key, _)| segment_of(key)));
+            segments
+        };
+        self.segments.get_or_init(find).range(from..).next().copied()
     }
 
     #[inline]

@@ -118,6 +118,14 @@ impl Rows {
         self.pack_if_wasteful();
     }
 
+    /// Gives row `id` another key of the same length.
+    #[inline]
+    pub fn rekey(&mut self, id: u32, key: &[u8]) {
+        let row = self.rows[id as usize];
+        self.chunks[row.chunk as usize][row.start as usize..][..row.key_length as usize]
+            .copy_from_slice(key);
+    }
+
     #[inline]
     fn pack_if_wasteful(&mut self) {
         if self.garbage > TOLERATED_GARBAGE && self.garbage > self.bytes() / 2 {

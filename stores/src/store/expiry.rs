@@ -123,7 +123,7 @@ impl ByteStore {
 
     /// Whether its rows are windows or sessions.
     pub fn has_windows(&self) -> bool {
-        matches!(self.spec.layout.shape, Shape::Window { .. } | Shape::Session { .. })
+        self.spec.layout.has_windows()
     }
 
     /// The position of the last milestone before which everything has expired.

@@ -11,7 +11,7 @@
 use millbeck_core::{Error, Timestamp};
 
 use super::{ByteStore, Entry, View};
-use crate::layout::{Layout, LocalKey, Shape, ordered};
+use crate::layout::{LocalKey, Shape, ordered};
 use crate::range::Blob;
 use crate::row::split_segment;
 
@@ -19,21 +19,16 @@ use crate::row::split_segment;
 const TIMES_BYTES: usize = 16;
 
 /// The local key of the index row for a row in `segment`.
-fn index_key(segment: u64, (time, tie): (Timestamp, i64), row_key: &[u8]) -> LocalKey {
-    let parts = [&(segment + 1).to_be_bytes(), &ordered(time.as_millis()), &ordered(tie), row_key];
-    parts.into_iter().flatten().copied().collect()
+pub(super) fn index_key(segment: u64, (time, tie): (Timestamp, i64), row_key: &[u8]) -> LocalKey {
+    let numbers = [(segment + 1).to_be_bytes(), ordered(time.as_millis()), ordered(tie)];
+    let mut key = LocalKey::from_slice(numbers.as_flattened());
+    key.extend_from_slice(row_key);
+    key
 }
 
 /// The time and tie of a timer in a key-value store. Its value ends with the time at which it is due.
 fn due(value: &[u8]) -> (Timestamp, i64) {
     (Timestamp::from_millis(value.last_chunk().map_or(0, |&time| i64::from_be_bytes(time))), 0)
-}
-
-impl Layout {
-    #[inline]
-    pub(crate) fn is_index_row(&self, local_key: &[u8]) -> bool {
-        self.indexed && split_segment(local_key, self.prefix_length()).0 % 2 == 1
-    }
 }
 
 impl ByteStore {
@@ -62,7 +57,10 @@ impl ByteStore {
             (self.read(View::Latest, local_key, due)?, value.map(due))
         } else {
             let times = self.spec.layout.times(row_key);
-            (value.is_none().then_some(times), value.map(|_| times))
+            // A slot that is there has its index row already.
+            let is_there =
+                self.last_read(local_key).is_some_and(|row| self.open.layer.value(row).is_some());
+            ((is_there || value.is_none()).then_some(times), value.map(|_| times))
         };
         for (times, value) in [(old, None), (new, Some(&[][..]))] {
             if let Some(times) = times.filter(|_| old != new) {

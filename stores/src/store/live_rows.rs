@@ -1,26 +1,24 @@
-//! Merges a store's sources into one sequence of the rows that are not deleted, in one direction.
+//! Goes through the rows of a store's sources that are not deleted, in one direction.
 //!
 //! The sources are the store's *layers* of writes in memory and the saved rows under them, for each *segment*
-//! (span of time) that the scan covers. The newest source that has a key wins. A long run of tombstones is
+//! (span of time) that the scan covers. A long run of tombstones is
 //! noted as a *gap*, which later scans jump over.
 
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 
+use super::sources::Sources;
 use super::{ByteStore, Segments, View};
 use crate::gaps::SHORTEST_GAP;
 use crate::range::{Blob, successor};
-use crate::row::{Row, Rows};
 use crate::selection::Selection;
 
 pub(crate) struct LiveRows<'a> {
     store: &'a ByteStore,
     view: View,
     segments: Segments,
-    descending: bool,
-    /// The sources that have not ended, the newest first, each with its next row.
-    sources: Vec<(Row, Rows<'a>)>,
+    sources: Sources<'a>,
 }
 
 impl<'a> LiveRows<'a> {
@@ -31,7 +29,7 @@ impl<'a> LiveRows<'a> {
         descending: bool,
     ) -> Result<Self> {
         let segments = store.segments_of(view, selection)?;
-        let mut rows = Self { store, view, segments, descending, sources: Vec::new() };
+        let mut rows = Self { store, view, segments, sources: Sources::new(descending) };
         rows.seek(selection)?;
         Ok(rows)
     }
@@ -41,11 +39,7 @@ impl<'a> LiveRows<'a> {
     fn seek(&mut self, selection: &Selection) -> Result<()> {
         self.sources.clear();
         if !selection.rows.is_empty() {
-            for mut rows in
-                self.store.sources(self.view, selection, &self.segments, self.descending)?
-            {
-                self.sources.extend(rows.next().transpose()?.map(|first| (first, rows)));
-            }
+            self.store.add_sources(self.view, selection, &self.segments, &mut self.sources)?;
         }
         Ok(())
     }
@@ -56,7 +50,7 @@ impl<'a> LiveRows<'a> {
         // The first and the last of the tombstones since the previous row, and their number.
         let (mut run, mut length): (Option<(Blob, Blob)>, _) = (None, 0_usize);
         let found = loop {
-            match self.next_merged()?.filter(|(key, _)| selection.rows.contains(key)) {
+            match self.sources.next()?.filter(|(key, _)| selection.rows.contains(key)) {
                 None => break None,
                 Some((key, Some(value))) => break Some((key, value)),
                 Some(_) if self.view != View::Latest => {}
@@ -71,7 +65,8 @@ impl<'a> LiveRows<'a> {
         };
         if let Some((first, last)) = run.filter(|_| length >= SHORTEST_GAP) {
             self.store.tombstones_passed.fetch_add(length, Ordering::Relaxed);
-            let (start, end) = if self.descending { (last, first) } else { (first, last) };
+            let (start, end) =
+                if self.sources.is_descending() { (last, first) } else { (first, last) };
             for &segment in &self.segments {
                 let [start, end] = [&start, &end].map(|key| self.local(segment, key));
                 self.store.gaps.add(start, successor(&end));
@@ -89,40 +84,18 @@ impl<'a> LiveRows<'a> {
     /// Goes on after the stretch around `key` in which none of the segments has a row.
     fn jump_over_gap(&mut self, key: &[u8], selection: &mut Selection) -> Result<()> {
         let prefix_length = self.store.spec().layout.prefix_length();
+        let descending = self.sources.is_descending();
         let edges = self.segments.iter().map(|&segment| {
             let (start, end) = self.store.gaps.around(&self.local(segment, key))?;
-            Some(Blob::from_slice(&if self.descending { start } else { end }[prefix_length..]))
+            Some(Blob::from_slice(&if descending { start } else { end }[prefix_length..]))
         });
         let Some(edges) = edges.collect::<Option<Vec<_>>>() else { return Ok(()) };
         let edges = edges.into_iter();
-        match if self.descending { edges.max() } else { edges.min() } {
+        match if descending { edges.max() } else { edges.min() } {
             None => return Ok(()),
-            Some(start) if self.descending => selection.rows.end = Some(start),
+            Some(start) if descending => selection.rows.end = Some(start),
             Some(end) => selection.rows.start = end,
         }
         self.seek(selection)
-    }
-
-    /// The newest row or tombstone of the next key.
-    fn next_merged(&mut self) -> Result<Option<Row>> {
-        let heads = self.sources.iter().map(|((key, _), _)| key).enumerate();
-        let newest =
-            heads.min_by(|(_, a), (_, b)| if self.descending { b.cmp(a) } else { a.cmp(b) });
-        let Some((newest, _)) = newest else { return Ok(None) };
-        for older in (newest + 1..self.sources.len()).rev() {
-            if self.sources[older].0.0 == self.sources[newest].0.0 {
-                self.pull(older)?;
-            }
-        }
-        self.pull(newest).map(Some)
-    }
-
-    /// Takes a source's next row, and removes the source if that was its last.
-    fn pull(&mut self, source: usize) -> Result<Row> {
-        let (head, rows) = &mut self.sources[source];
-        Ok(match rows.next().transpose()? {
-            Some(next) => std::mem::replace(head, next),
-            None => self.sources.remove(source).0,
-        })
     }
 }

@@ -19,11 +19,13 @@ mod history;
 mod index;
 mod key_value;
 mod live_rows;
+mod moves;
 mod read;
 mod read_cache;
 mod scan;
 mod segments;
 mod slots;
+mod sources;
 mod undo;
 mod versioned;
 mod warm;
@@ -242,8 +244,7 @@ impl ByteStore {
         stamp: &Stamp,
         is_watched: bool,
     ) -> Result<(), Error> {
-        let last_read = *self.last_read_row.get_mut();
-        let mut found = self.open.layer.has_at(last_read, key).then_some(last_read);
+        let mut found = self.last_read(key);
         if self.changes.is_some() && is_watched {
             found = found.or_else(|| self.open.layer.find(Hashed::new(key)));
             self.note_change(key, found, value, stamp)?;
@@ -255,6 +256,13 @@ impl ByteStore {
             None => self.open.timestamps.push(stamp.timestamp),
         }
         Ok(())
+    }
+
+    /// The key's row in the open layer, if that is the one that was read last.
+    #[inline(always)]
+    fn last_read(&self, key: &[u8]) -> Option<u32> {
+        Some(self.last_read_row.load(Ordering::Relaxed))
+            .filter(|&row| self.open.layer.has_at(row, key))
     }
 
     /// Records a write for the watcher. `row` is the key's number in the open layer, if it has one.

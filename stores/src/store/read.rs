@@ -11,31 +11,14 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering;
 
 use millbeck_core::{Error, ErrorKind, Timestamp};
-use smallvec::SmallVec;
 
 use super::scan::Scan;
+use super::sources::Sources;
 use super::{ByteStore, Segments, View};
 use crate::base::{Base, Stretch};
-use crate::layer::{Hashed, Layer, Write};
-use crate::layout::{Now, Progress, Shape};
-use crate::range::Blob;
-use crate::row::{Rows, directed, split_segment};
+use crate::layer::{Hashed, Layer, Slots};
+use crate::layout::{Now, Progress};
 use crate::selection::Selection;
-
-/// With more rows of one key in a layer than this, a binary search beats walking through them all.
-const LONGEST_CHAIN: usize = 24;
-
-/// Copies a layer's rows for a scan, without their segment's number.
-fn copied<'a>(
-    rows: impl DoubleEndedIterator<Item = Write<'a>> + 'a,
-    prefix_length: usize,
-    descending: bool,
-) -> Rows<'a> {
-    let copy = move |(key, value): Write<'a>| {
-        Ok((Blob::from_slice(&key[prefix_length..]), value.map(Blob::from_slice)))
-    };
-    directed(rows.map(copy), descending)
-}
 
 impl ByteStore {
     /// The layers that `view` sees and that are not empty, the newest first.
@@ -78,7 +61,8 @@ impl ByteStore {
         self.read_below_open(view, hashed, read)
     }
 
-    fn read_below_open<T>(
+    /// As `read`, but past the writes since the last commit began.
+    pub(super) fn read_below_open<T>(
         &self,
         view: View,
         hashed: Hashed<'_>,
@@ -87,6 +71,9 @@ impl ByteStore {
         let mut layers = self.layers(view).filter(|layer| !std::ptr::eq(*layer, &self.open.layer));
         if let Some(value) = layers.find_map(|layer| layer.get(hashed)) {
             return Ok(value.map(read));
+        }
+        if let Some(mut saved) = self.saved_since(self.spec.layout.times(hashed.key()).0) {
+            return Ok(saved.find_map(|layer| layer.get(hashed)).flatten().map(read));
         }
         let prefix_length = self.spec.layout.prefix_length();
         let found = if self.spec.is_persistent() {
@@ -106,7 +93,7 @@ impl ByteStore {
             let Progress { time, longest_session, .. } = self.progress_in(view);
             let longest = selection.highest_tie.saturating_add(longest_session);
             let end = Timestamp::from_millis(longest).max(time).min(*retained.end());
-            selection.times = *wanted.start().max(retained.start())..=end.min(*wanted.end());
+            selection.narrow_to(*wanted.start().max(retained.start())..=end.min(*wanted.end()));
         }
         Scan::new(self, view, selection, Some(now))
     }
@@ -122,67 +109,48 @@ impl ByteStore {
         Ok(self.segments(view, segments)?.iter().map(|it| it + u64::from(*by_time)).collect())
     }
 
-    /// The sorted sequences of rows that a scan merges. Of two that have the same key, the newer comes first.
-    pub(crate) fn sources(
-        &self,
+    /// Adds the sorted sequences of rows that a scan merges. Of two that have the same key, the newer comes first.
+    pub(super) fn add_sources<'a>(
+        &'a self,
         view: View,
         selection: &Selection,
         segments: &Segments,
-        descending: bool,
-    ) -> anyhow::Result<Vec<Rows<'_>>> {
-        let (layout, Selection { rows, times, .. }) = (&self.spec.layout, selection);
-        let (prefix_length, segments) = (layout.prefix_length(), segments.iter().copied());
-        let local =
-            |segment| if prefix_length > 0 { rows.in_segment(segment) } else { rows.clone() };
-        // Only a window's or a session's time is sure to be no later than the store's latest.
-        let timed = matches!(layout.shape, Shape::Window { .. } | Shape::Session { .. });
-        let saved = selection
-            .key()
-            .filter(|_| timed && self.spec.is_persistent())
-            .and_then(|_| self.cache.saved_since(*times.start()));
-        let (reads_base, key) = (saved.is_none(), selection.key().map(Hashed::new));
-        let mut sources = Vec::new();
+        sources: &mut Sources<'a>,
+    ) -> anyhow::Result<()> {
+        let (layout, rows) = (&self.spec.layout, &selection.rows);
+        let prefix_length = layout.prefix_length();
+        let stretches = segments.iter().map(|&segment| Stretch { segment, prefix_length, rows });
+        let key = selection.key().map(Hashed::new);
+        let saved = key.and_then(|_| self.saved_since(*selection.times.start()));
+        let reads_base = saved.is_none();
         for layer in self.layers(view).chain(saved.into_iter().flatten()) {
-            if let Some(few) = key.and_then(|key| self.few_slots(layer, key, selection)) {
-                sources.extend(
-                    (!few.is_empty()).then(|| copied(few.into_iter(), prefix_length, descending)),
-                );
-                continue;
+            let mut add_run =
+                |ids: &'a [u32]| sources.add_layer(layer, prefix_length, ids.iter().copied());
+            match key.map(|key| layer.slots(key, rows, layout)) {
+                None => stretches.clone().flat_map(|it| layer.runs(&it.local())).for_each(add_run),
+                Some(Some(Slots::Many([settled, recent]))) => {
+                    add_run(settled);
+                    add_run(recent);
+                }
+                Some(Some(Slots::Few(ids))) => {
+                    sources.add_layer(layer, prefix_length, ids.into_iter())
+                }
+                Some(None) => {}
             }
-            let runs = segments.clone().flat_map(|segment| layer.runs(&local(segment)));
-            let runs =
-                runs.filter(|run| !run.is_empty()).map(|run| run.iter().map(|&id| layer.row(id)));
-            sources.extend(runs.map(|run| copied(run, prefix_length, descending)));
         }
-        for segment in segments.filter(|_| reads_base) {
-            let stretch = Stretch { segment, prefix_length, rows, local: local(segment) };
-            sources.extend(self.base.rows(stretch, descending)?);
+        for stretch in stretches.filter(|_| reads_base) {
+            let rows = self.base.rows(stretch, sources.is_descending())?;
+            rows.map_or(Ok(()), |rows| sources.add(rows))?;
         }
-        Ok(sources)
+        Ok(())
     }
 
-    /// A layer's selected rows of one key, in order, unless that key has so many that a search is quicker.
+    /// The cached layers that have every saved window or session from `time` on, if the base need not be read.
+    /// No other row's time is sure to be at most the store's latest.
     #[inline]
-    fn few_slots<'a>(
-        &self,
-        layer: &'a Layer,
-        key: Hashed<'_>,
-        selection: &Selection,
-    ) -> Option<SmallVec<[Write<'a>; 2]>> {
-        let (layout, mut few) = (&self.spec.layout, SmallVec::<[Write<'a>; 2]>::new());
-        let margins = (layout.prefix_length(), layout.times_length());
-        for (count, row) in layer.group(key, margins).enumerate() {
-            if count == LONGEST_CHAIN {
-                return None;
-            }
-            // Other kinds of row lie in other segments, and can look like a slot.
-            let (segment, rest) = split_segment(row.0, margins.0);
-            if selection.rows.contains(rest) && segment == layout.segment(layout.times(rest).0) {
-                few.push(row);
-            }
-        }
-        few.sort_unstable();
-        Some(few)
+    fn saved_since(&self, time: Timestamp) -> Option<impl Iterator<Item = &Layer>> {
+        (self.spec.layout.has_windows() && self.spec.is_persistent())
+            .then(|| self.cache.saved_since(time))?
     }
 
     /// The error for a failed read. Also marks the file as damaged, if `cause` shows that it is.

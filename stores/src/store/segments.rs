@@ -12,8 +12,6 @@ use millbeck_core::Timestamp;
 use smallvec::SmallVec;
 
 use super::{ByteStore, View};
-use crate::range::{Blob, KeyRange};
-use crate::row::split_segment;
 
 /// Looking into so many segments is quicker than finding out which of them have rows.
 const FEW_SEGMENTS: u64 = 8;
@@ -53,13 +51,9 @@ impl ByteStore {
         Ok(*times.start()..=layout.segment_end(segment).min(*times.end()))
     }
 
-    /// The first segment from this one on that has a row or a tombstone.
+    /// The first segment from this one on that may have a row or a tombstone.
     fn next_segment(&self, view: View, from: u64) -> Result<Option<u64>> {
-        let rest = KeyRange { start: Blob::from_slice(&from.to_be_bytes()), end: None };
-        let in_layers = self.layers(view).flat_map(|layer| {
-            let firsts = layer.runs(&rest).into_iter().filter_map(|run| run.first());
-            firsts.map(|&id| split_segment(layer.row(id).0, size_of::<u64>()).0)
-        });
-        Ok(in_layers.chain(self.base.next_segment(from, &rest)?).min())
+        let in_layers = self.layers(view).filter_map(|layer| layer.next_segment(from));
+        Ok(in_layers.chain(self.base.next_segment(from)?).min())
     }
 }

@@ -6,7 +6,8 @@ mod world;
 
 use std::time::Duration;
 
-use millbeck_stores::{Layout, Shape, Ttl};
+use millbeck_core::{Timestamp, TopicPartition};
+use millbeck_stores::{ByteStore, Home, Layout, Log, Shape, Slot, Stamp, StoreSpec, Ttl};
 
 use crate::world::{Place, World};
 
@@ -106,4 +107,37 @@ fn with_a_time_index() {
     ] {
         agrees(Layout { indexed: true, ..layout });
     }
+}
+
+#[test]
+fn a_session_that_grows_between_two_commits_is_logged_and_forwarded_once() {
+    let shape = Shape::Session { retention: RETENTION };
+    let mut store = ByteStore::new(StoreSpec {
+        name: "s".into(),
+        layout: Layout { indexed: true, ..Layout::plain(shape) },
+        home: Home::Memory,
+        log: Log::Changelog(TopicPartition::new("log", 0)),
+        cached: true,
+        log_headers: Default::default(),
+    });
+    let (slot, stamp) =
+        (|end| Slot { key: b"k", time: Timestamp::from_millis(end), tie: 0 }, Stamp::default());
+    store.watch();
+    store.put_slot(slot(0), Some(&[0]), &stamp).unwrap();
+    let mut grow = |ends: std::ops::Range<u8>| {
+        for end in ends {
+            store
+                .move_slot(slot(end.into()), slot(i64::from(end) + 1), Some(&[end + 1]), &stamp)
+                .unwrap();
+        }
+        let layout = store.spec().layout;
+        let changes = store.take_changes().map(|it| {
+            (layout.times(&it.key).0.as_millis(), it.old.map(|it| it[0]), it.new.map(|it| it[0]))
+        });
+        let (changes, logged) = (Vec::from_iter(changes), store.seal());
+        store.commit();
+        (changes, logged.early.len(), logged.late.len())
+    };
+    assert_eq!(grow(0..50), (vec![(50, None, Some(50))], 1, 0));
+    assert_eq!(grow(50..99), (vec![(50, Some(50), None), (99, None, Some(99))], 1, 1));
 }

@@ -89,7 +89,8 @@ impl World {
     pub fn run(mut self, steps: usize) {
         for _ in 0..steps {
             match self.random.random_range(0..100) {
-                0..36 => self.write(),
+                0..32 => self.write(),
+                32..36 => self.move_session(),
                 36..39 => self.attempt(0),
                 39..42 => self.delete_many(),
                 42..50 => self.pass_time(),
@@ -155,6 +156,7 @@ impl World {
                 0 if depth < 2 => self.attempt(depth + 1),
                 1 => self.delete_many(),
                 2 => self.compare(View::Latest),
+                3 => self.move_session(),
                 _ => self.write(),
             }
         }
@@ -176,6 +178,30 @@ impl World {
     fn write(&mut self) {
         let (row, value) = (self.row(), self.value());
         self.put(row, value);
+    }
+
+    /// Moves one session several times over. Other stores get as many writes to one key, which make a long group.
+    fn move_session(&mut self) {
+        let mut from = self.row();
+        for _ in 0..self.random.random_range(1..16) {
+            let (end, value) = (self.time(), self.value());
+            let to = match self.spec.layout.shape {
+                Shape::KeyValue => return self.put(from, value),
+                Shape::Session { .. } => (from.0.clone(), end, self.time().min(end)),
+                _ => {
+                    self.put((from.0.clone(), end, 0), value);
+                    continue;
+                }
+            };
+            let stamp = Stamp { timestamp: at(end), ..Stamp::default() };
+            let [old, new] = [&from, &to].map(|it| Slot { key: &it.0, time: at(it.1), tie: it.2 });
+            self.store().move_slot(old, new, value.as_deref(), &stamp).unwrap();
+            self.latest.put(std::mem::replace(&mut from, to.clone()), None);
+            self.latest.put(to, value);
+            if self.random.random_bool(0.2) {
+                self.compare(View::Latest);
+            }
+        }
     }
 
     fn put(&mut self, (key, time, mut tie): Row, value: Option<Bytes>) {

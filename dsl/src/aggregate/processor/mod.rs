@@ -200,10 +200,11 @@ impl<K: Data, V: Data, A: Data> Aggregator<K, V, A> {
         let sum = (self.fold.add)(key, &record.value, sum)?;
 
         let mut store = ctx.store(sessions);
-        for (session, _) in near.iter().filter(|_| start != end) {
-            store.delete(key, session.start, session.end)?;
-        }
-        store.put(key, start, end, &sum).map(|()| true)
+        let Some(((last, _), others)) = near.split_last().filter(|_| start != end) else {
+            return store.put(key, start, end, &sum).map(|()| true);
+        };
+        others.iter().try_for_each(|(session, _)| store.delete(key, session.start, session.end))?;
+        store.replace(key, (last.start, last.end), (start, end), &sum).map(|()| true)
     }
 
     /// Emits final results when there is no record: after time has moved, or to continue deferred work.

@@ -72,6 +72,7 @@ pub use checkpoint::Checkpoint;
 pub use directory::StateDirectory;
 pub use file::FileOptions;
 pub use gate::{Access, Gate};
+pub use layer::WARM_RECORDS;
 pub use layout::{Layout, Now, Shape, Slot, Ttl};
 pub use mark::{Mark, Marks};
 pub use range::{Blob, KeyRange};
@@ -79,6 +80,4 @@ pub use selection::Selection;
 pub use spec::{Home, Log, StoreSpec};
 pub use state::TaskState;
 pub use storage::Storage;
-pub use store::{
-    ByteStore, Logged, Placement, RawVersion, Scan, TimeBounds, TrackedWrites, View, WARM_RECORDS,
-};
+pub use store::{ByteStore, Logged, Placement, RawVersion, Scan, TimeBounds, TrackedWrites, View};

@@ -10,7 +10,7 @@ use futures::stream::{BoxStream, SelectAll};
 use futures::{Stream, StreamExt, TryStreamExt};
 use millbeck_core::{Fetched, LogPosition, TaskId, TopicPartition};
 use millbeck_processor::store::{Backing, StorePlan};
-use millbeck_stores::{ByteStore, TaskState};
+use millbeck_stores::{ByteStore, TaskState, WARM_RECORDS};
 use tokio::time::sleep;
 
 use crate::base::blocking::thread_gone;
@@ -178,7 +178,13 @@ fn write(
     let (offsets, mut records) = (cursor.position.offset..chunk.end.max(cursor.position.offset), 0);
     let is_wanted =
         |offset: &i64| offsets.contains(offset) && rejected.binary_search(offset).is_err();
-    for (record, &offset) in chunk.batch.records.iter().filter(|(_, offset)| is_wanted(offset)) {
+    let all = &chunk.batch.records;
+    for (index, (record, &offset)) in all.iter().enumerate().filter(|(_, it)| is_wanted(it.1)) {
+        if index.is_multiple_of(WARM_RECORDS) {
+            store.warm_for_restore(
+                (index..).take(WARM_RECORDS).map_while(|it| Some(all.get(it)?.0)),
+            );
+        }
         store.restore(record).map_err(|error| error.on_partition(&cursor.log).at_offset(offset))?;
         records += 1;
     }

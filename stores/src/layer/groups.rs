@@ -7,11 +7,11 @@
 use std::sync::OnceLock;
 
 use foldhash::HashMap;
-use hashbrown::HashTable;
 
 use super::order::Order;
 use super::rows::Rows;
-use super::{Hashed, widened};
+use super::table::Table;
+use super::{Few, Hashed};
 use crate::layout::Layout;
 
 const NONE: u32 = u32::MAX;
@@ -19,11 +19,13 @@ const NONE: u32 = u32::MAX;
 const LONGEST_WALK: u32 = 12;
 
 /// The rows whose user keys have one hash. Keys that collide share a chain.
+#[derive(Clone, Copy, Default)]
 struct Chain {
-    hash: u32,
     latest: u32,
     length: u32,
 }
+
+const NO_CHAIN: Chain = Chain { latest: NONE, length: 0 };
 
 /// How to go through a group's rows.
 pub(super) enum Group<'a, Walk> {
@@ -34,7 +36,7 @@ pub(super) enum Group<'a, Walk> {
 
 pub(super) struct Groups {
     layout: Layout,
-    chains: HashTable<Chain>,
+    chains: Table<Chain>,
     /// For each row, the one before it in its chain.
     earlier: Vec<u32>,
     /// The order of each long group, by its hash. Building it is left to the first scan of that group.
@@ -49,18 +51,17 @@ impl Groups {
         groups
     }
 
-    /// The hash of the row's group, if it has one.
+    /// The hash of the group of the row with this key, if it has one.
     #[inline]
-    fn hash_of(&self, rows: &Rows, id: u32) -> Option<u32> {
-        self.layout.escaped_user_key(rows.key(id)).map(|key| Hashed::new(key).hash())
+    fn hash_of(&self, key: &[u8]) -> Option<u32> {
+        self.layout.escaped_user_key(key).map(|key| Hashed::new(key).hash())
     }
 
     /// Adds the next row.
     #[inline]
     pub fn push(&mut self, rows: &Rows, id: u32) {
-        let Some(hash) = self.hash_of(rows, id) else { return self.earlier.push(NONE) };
-        let entry = self.chains.entry(widened(hash), |it| it.hash == hash, |it| widened(it.hash));
-        let chain = entry.or_insert(Chain { hash, latest: NONE, length: 0 }).into_mut();
+        let Some(hash) = self.hash_of(rows.key(id)) else { return self.earlier.push(NONE) };
+        let chain = self.chains.find_or_add(hash, |_| true, NO_CHAIN);
         self.earlier.push(std::mem::replace(&mut chain.latest, id));
         chain.length += 1;
         if chain.length > LONGEST_WALK
@@ -73,41 +74,53 @@ impl Groups {
     /// Removes the last row, which `rows` must still have.
     pub fn pop(&mut self, rows: &Rows, id: u32) {
         self.order_of(rows, id).into_iter().for_each(|order| order.remove(rows, id));
-        let (before, hash) = (self.earlier.pop().unwrap_or(NONE), self.hash_of(rows, id));
-        let chain = hash.and_then(|hash| self.chains.find_mut(widened(hash), |it| it.hash == hash));
-        let Some(chain) = chain else { return };
-        (chain.latest, chain.length) = (before, chain.length - 1);
-        if chain.length == LONGEST_WALK {
-            self.orders.remove(&chain.hash);
+        let before = self.earlier.pop().unwrap_or(NONE);
+        let Some(hash) = self.hash_of(rows.key(id)) else { return };
+        let chain = self.chains.find_or_add(hash, |_| true, NO_CHAIN);
+        *chain = Chain { latest: before, length: chain.length - 1 };
+        match chain.length {
+            0 => self.chains.remove(hash, |_| true),
+            LONGEST_WALK => drop(self.orders.remove(&hash)),
+            _ => {}
         }
     }
 
     /// The order of the row's group, if that has been built.
     #[inline]
     pub fn order_of(&mut self, rows: &Rows, id: u32) -> Option<&mut Order> {
-        let hash = (!self.orders.is_empty()).then(|| self.hash_of(rows, id))??;
+        let hash = (!self.orders.is_empty()).then(|| self.hash_of(rows.key(id)))??;
         self.orders.get_mut(&hash)?.get_mut()
     }
 
     #[inline]
-    pub fn latest(&self, hash: u32) -> Option<u32> {
-        self.chain(hash).map(|it| it.latest).filter(|&it| it != NONE)
-    }
-
-    #[inline]
-    pub fn before(&self, id: u32) -> Option<u32> {
+    fn before(&self, id: u32) -> Option<u32> {
         Some(self.earlier[id as usize]).filter(|&it| it != NONE)
     }
 
+    /// Prefetches the latest two rows of each group with one of these hashes. Tells whether there were any.
     #[inline]
-    fn chain(&self, hash: u32) -> Option<&Chain> {
-        self.chains.find(widened(hash), |it| it.hash == hash)
+    pub fn touch(&self, rows: &Rows, hashes: &[u32]) -> bool {
+        self.chains.touch(hashes);
+        let (mut latest, mut before) = (Few::new(), Few::new());
+        for chain in hashes.iter().filter_map(|&hash| self.chains.find(hash, |_| true)) {
+            latest.push(chain.latest);
+            before.extend((chain.length > 1).then_some(chain.latest));
+        }
+        before.iter_mut().for_each(|id| *id = self.earlier[*id as usize]);
+        [&latest, &before].into_iter().for_each(|ids| rows.touch(ids));
+        !latest.is_empty()
+    }
+
+    /// Prefetches the chains to which rows with these keys would be added.
+    #[inline]
+    pub fn touch_chains<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {
+        self.chains.touch(&keys.filter_map(|key| self.hash_of(key)).collect::<Few>());
     }
 
     /// The group with this hash, unless it has no rows.
     #[inline]
     pub fn get(&self, rows: &Rows, hash: u32) -> Option<Group<'_, impl Iterator<Item = u32>>> {
-        let chain = self.chain(hash).filter(|it| it.length > 0)?;
+        let chain = self.chains.find(hash, |_| true)?;
         let walk = std::iter::successors(Some(chain.latest), |&id| self.before(id));
         if chain.length <= LONGEST_WALK {
             return Some(Group::Short(walk));
@@ -120,6 +133,6 @@ impl Groups {
     /// The memory that it takes, if every row were in a sorted group.
     #[inline]
     pub fn bytes(&self) -> usize {
-        8 * self.earlier.len() + 20 * self.chains.len() + 128 * self.orders.len()
+        8 * self.earlier.len() + 26 * self.chains.len() + 128 * self.orders.len()
     }
 }

@@ -8,30 +8,36 @@
 mod groups;
 mod order;
 mod rows;
+mod table;
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hasher};
 use std::sync::{LazyLock, OnceLock};
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
 use smallvec::SmallVec;
 
 use self::groups::{Group, Groups};
 use self::order::Order;
 use self::rows::Rows;
+use self::table::Table;
 use crate::layout::Layout;
 use crate::range::{KeyRange, compare};
 use crate::row::split_segment;
 
 /// What a row costs in the hash table and in the order.
-const INDEX_BYTES: usize = 20;
+const INDEX_BYTES: usize = 22;
+
+/// How many records to prefetch a store's rows for at once.
+pub const WARM_RECORDS: usize = 16;
+
+/// Hashes or row numbers, at most one for each of those records.
+pub(crate) type Few = SmallVec<[u32; WARM_RECORDS]>;
 
 /// All layers hash alike, so that a read hashes its key once.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
-/// A key with its hash.
+/// A key with its hash, which is never 0.
 #[derive(Clone, Copy)]
 pub(crate) struct Hashed<'a>(&'a [u8], u32);
 
@@ -40,7 +46,7 @@ impl<'a> Hashed<'a> {
     pub fn new(key: &'a [u8]) -> Self {
         let mut hasher = HASHER.build_hasher();
         hasher.write(key);
-        Self(key, hasher.finish() as u32)
+        Self(key, hasher.finish() as u32 | 1)
     }
 
     #[inline]
@@ -54,21 +60,14 @@ impl<'a> Hashed<'a> {
     }
 }
 
-/// Spreads a 32-bit hash over 64 bits, since the table takes a bucket from the low bits and a tag from the
-/// high ones.
-#[inline]
-fn widened(hash: u32) -> u64 {
-    u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
-
 /// A key and its value. `None` is a tombstone, which hides the key in the layers below.
 pub(crate) type Write<'a> = (&'a [u8], Option<&'a [u8]>);
 
 #[derive(Default)]
 pub(crate) struct Layer {
     rows: Rows,
-    /// Each row's number and hash. Without the hash, growing would read every key, and stall its task.
-    table: HashTable<(u32, u32)>,
+    /// The rows' numbers, by their keys' hashes.
+    table: Table<u32>,
     /// Built by the first scan, so that a store that is never scanned pays only for hashing.
     order: OnceLock<Order>,
     /// Built by the first scan of one user key's group.
@@ -104,9 +103,7 @@ impl Layer {
     /// The number of the key's row.
     #[inline]
     pub fn find(&self, Hashed(key, hash): Hashed<'_>) -> Option<u32> {
-        self.table
-            .find(widened(hash), |&(id, it)| it == hash && same(self.rows.key(id), key))
-            .map(|it| it.0)
+        self.table.find(hash, |id| same(self.rows.key(id), key))
     }
 
     /// Whether there is a row `id`, and it has this key.
@@ -120,30 +117,28 @@ impl Layer {
         self.rows.value(id)
     }
 
-    /// The number of a row whose key has this hash. Keys are not compared, so it serves only to prefetch.
+    /// Prefetches into the CPU's cache the rows whose keys have these `hashes`, and where new ones would go. It
+    /// removes the hashes that it has found, and gives their rows' numbers. Keys are not compared.
     #[inline]
-    pub fn guess(&self, hash: u32) -> Option<u32> {
-        self.table.find(widened(hash), |it| it.1 == hash).map(|it| it.0)
-    }
-
-    /// Prefetches rows into the CPU's cache.
-    #[inline]
-    pub fn touch(&self, ids: &[u32]) {
-        self.rows.touch(ids);
+    pub fn touch(&self, hashes: &mut Few) -> Few {
+        self.table.touch(hashes);
+        let mut ids = Few::new();
+        hashes.retain(|hash| self.table.find(*hash, |_| true).map(|id| ids.push(id)).is_none());
+        self.rows.touch(&ids);
+        ids
     }
 
     /// Prefetches the latest two rows of each group with one of these hashes. Tells whether there were any.
     #[inline]
     pub fn touch_groups(&self, hashes: &[u32]) -> bool {
-        let Some(groups) = self.groups.get() else { return false };
-        let mut ids: SmallVec<[u32; 32]> =
-            hashes.iter().flat_map(|&it| groups.latest(it)).collect();
-        for index in 0..ids.len() {
-            let before = groups.before(ids[index]);
-            ids.extend(before);
-        }
-        self.touch(&ids);
-        !ids.is_empty()
+        self.groups.get().is_some_and(|groups| groups.touch(&self.rows, hashes))
+    }
+
+    /// Prefetches what a `put` of each of these keys will need.
+    #[inline]
+    pub fn touch_for_puts<'a>(&self, keys: impl Iterator<Item = Hashed<'a>> + Clone) {
+        self.touch(&mut keys.clone().map(Hashed::hash).collect());
+        self.groups.get().inspect(|groups| groups.touch_chains(keys.map(Hashed::key)));
     }
 
     /// `Some(None)` if the key is deleted here, `None` if this layer says nothing of it.
@@ -155,27 +150,23 @@ impl Layer {
     /// Records a write, and gives the number of its row. A new key gets the next number.
     #[inline]
     pub fn put(&mut self, Hashed(key, hash): Hashed<'_>, value: Option<&[u8]>) -> u32 {
-        let rows = &mut self.rows;
-        let fits = |&(id, it): &(u32, u32)| it == hash && same(rows.key(id), key);
-        match self.table.entry(widened(hash), fits, |&(_, it)| widened(it)) {
-            Entry::Occupied(found) => {
-                rows.replace(found.get().0, key, value);
-                found.get().0
-            }
-            Entry::Vacant(vacant) => {
-                let id = vacant.insert((rows.push(key, value), hash)).get().0;
-                if let Some(order) = self.order.get_mut() {
-                    order.insert(rows, id);
-                }
-                if let Some(groups) = self.groups.get_mut() {
-                    groups.push(rows, id);
-                }
-                if let Some(segments) = self.segments.get_mut() {
-                    segments.insert(segment_of(key));
-                }
-                id
-            }
+        let (rows, next) = (&mut self.rows, self.table.len() as u32);
+        let id = *self.table.find_or_add(hash, |id| same(rows.key(id), key), next);
+        if id != next {
+            rows.replace(id, key, value);
+            return id;
         }
+        rows.push(key, value);
+        if let Some(order) = self.order.get_mut() {
+            order.insert(rows, id);
+        }
+        if let Some(groups) = self.groups.get_mut() {
+            groups.push(rows, id);
+        }
+        if let Some(segments) = self.segments.get_mut() {
+            segments.insert(segment_of(key));
+        }
+        id
     }
 
     /// As `put`, for a key whose row has been found.
@@ -186,8 +177,8 @@ impl Layer {
 
     /// Moves row `id` from the key `old` to `new`. That must be as long, be in the same group, and have no row.
     pub fn rekey(&mut self, id: u32, old: Hashed<'_>, new: Hashed<'_>) {
-        self.unlist(id, old.hash());
-        self.table.insert_unique(widened(new.hash()), (id, new.hash()), |&(_, it)| widened(it));
+        self.table.remove(old.hash(), |it| it == id);
+        self.table.find_or_add(new.hash(), |_| false, id);
         let in_group = self.groups.get_mut().and_then(|groups| groups.order_of(&self.rows, id));
         let mut orders = [self.order.get_mut(), in_group];
         orders.iter_mut().flatten().for_each(|order| order.remove(&self.rows, id));
@@ -198,17 +189,10 @@ impl Layer {
         }
     }
 
-    /// Takes a row out of the hash table.
-    fn unlist(&mut self, id: u32, hash: u32) {
-        if let Ok(entry) = self.table.find_entry(widened(hash), |it| it.0 == id) {
-            entry.remove();
-        }
-    }
-
     /// Removes the row that was added last.
     pub fn pop(&mut self) {
         let Some(id) = (self.len() as u32).checked_sub(1) else { return };
-        self.unlist(id, Hashed::new(self.rows.key(id)).hash());
+        self.table.remove(Hashed::new(self.rows.key(id)).hash(), |it| it == id);
         self.order.get_mut().into_iter().for_each(|order| order.remove(&self.rows, id));
         self.groups.get_mut().into_iter().for_each(|groups| groups.pop(&self.rows, id));
         self.rows.pop();
@@ -216,14 +200,18 @@ impl Layer {
 
     /// An empty layer with room for as many keys: growing a large one would stall its task.
     pub fn successor(&self) -> Self {
-        let (rows, table) = (Rows::for_as_many(&self.rows), HashTable::with_capacity(self.len()));
+        let (rows, table) = (Rows::for_as_many(&self.rows), self.table_for_as_many());
         Self { rows, table, ..Self::default() }
+    }
+
+    fn table_for_as_many(&self) -> Table<u32> {
+        Table::with_capacity(self.len() + self.len() / 4)
     }
 
     /// Frees the spare capacity if most of it is unused, since `bytes` does not count it.
     pub fn trim(&mut self) {
         if self.table.capacity() > 4 * self.len() {
-            self.table.shrink_to_fit(|&(_, hash)| widened(hash));
+            self.table.resize(self.len());
             self.rows.trim();
         }
     }
@@ -231,7 +219,7 @@ impl Layer {
     /// Empties the layer, and keeps room for about as many keys as it had.
     pub fn clear(&mut self) {
         if self.table.capacity() > 4 * self.len() {
-            self.table = HashTable::with_capacity(self.len());
+            self.table = self.table_for_as_many();
         }
         self.table.clear();
         self.rows = Rows::for_as_many(&self.rows);
@@ -255,7 +243,7 @@ impl Layer {
 
     /// The rows with these numbers. They lie far apart in memory, so they are prefetched in chunks.
     pub fn rows<'a>(&'a self, ids: &'a [u32]) -> impl Iterator<Item = Write<'a>> {
-        ids.chunks(32).inspect(|ids| self.touch(ids)).flatten().map(|&id| self.row(id))
+        ids.chunks(32).inspect(|ids| self.rows.touch(ids)).flatten().map(|&id| self.row(id))
     }
 
     /// The rows in `range`, as sorted runs that have no key in common.

@@ -88,10 +88,9 @@ impl Rows {
     }
 
     #[inline]
-    pub fn push(&mut self, key: &[u8], value: Option<&[u8]>) -> u32 {
+    pub fn push(&mut self, key: &[u8], value: Option<&[u8]>) {
         let row = self.append(key, value);
         self.rows.push(row);
-        self.rows.len() as u32 - 1
     }
 
     /// Removes the last row.

@@ -88,7 +88,7 @@ impl Layout {
     }
 
     /// The reverse of `logged_key`. `None` if the key is too short.
-    fn logged_slot<'a>(&self, logged_key: &'a [u8]) -> Option<Slot<'a>> {
+    pub(super) fn logged_slot<'a>(&self, logged_key: &'a [u8]) -> Option<Slot<'a>> {
         let (rest, tie) = if matches!(self.shape, Shape::Session { .. }) {
             logged_key.split_last_chunk().map(|(rest, &start)| (rest, i64::from_be_bytes(start)))?
         } else {

@@ -36,6 +36,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use millbeck_core::{Batch, Error, LogPosition, Timestamp};
+use smallvec::SmallVec;
 
 pub use self::changelog::Logged;
 pub use self::expiry::TimeBounds;
@@ -46,14 +47,12 @@ pub(crate) use self::segments::Segments;
 pub use self::undo::TrackedWrites;
 use self::undo::Undo;
 pub use self::versioned::{Placement, RawVersion};
-pub use self::warm::WARM_RECORDS;
-use self::warm::warm_layer;
 use crate::backlog::{Backlog, Load};
 use crate::base::{Base, Saved};
 use crate::changes::{Changes, Released, Stamp};
 use crate::checkpoint::StoreCheckpoint;
 use crate::gaps::Gaps;
-use crate::layer::{Hashed, Layer};
+use crate::layer::{Hashed, Layer, WARM_RECORDS};
 use crate::layout::Progress;
 use crate::mark::{Bookmark, Mark, Milestone};
 use crate::range::Blob;
@@ -223,7 +222,7 @@ impl ByteStore {
             self.gaps.split_at(key);
         }
         let (Entry::Open(stamp) | Entry::Unwatched(stamp)) = entry else {
-            self.apply(key, value);
+            self.apply(Hashed::new(key), value);
             return Ok(());
         };
         let is_watched = matches!(entry, Entry::Open(_));
@@ -244,13 +243,14 @@ impl ByteStore {
         stamp: &Stamp,
         is_watched: bool,
     ) -> Result<(), Error> {
-        let mut found = self.last_read(key);
+        let (mut found, mut hashed) = (self.last_read(key), None);
+        let mut hashed = || *hashed.get_or_insert_with(|| Hashed::new(key));
         if self.changes.is_some() && is_watched {
-            found = found.or_else(|| self.open.layer.find(Hashed::new(key)));
+            found = found.or_else(|| self.open.layer.find(hashed()));
             self.note_change(key, found, value, stamp)?;
         }
         found.inspect(|&row| self.open.layer.replace(row, key, value));
-        let row = found.unwrap_or_else(|| self.open.layer.put(Hashed::new(key), value));
+        let row = found.unwrap_or_else(|| self.open.layer.put(hashed(), value));
         match self.open.timestamps.get_mut(row as usize) {
             Some(timestamp) => *timestamp = stamp.timestamp,
             None => self.open.timestamps.push(stamp.timestamp),
@@ -289,14 +289,13 @@ impl ByteStore {
 
     /// Applies a committed write: to the base of an in-memory store, and otherwise to `committed`.
     #[inline]
-    fn apply(&mut self, key: &[u8], value: Option<&[u8]>) {
+    fn apply(&mut self, key: Hashed<'_>, value: Option<&[u8]>) {
         match (&mut self.base, value) {
             (Base::Memory(map), Some(value)) => {
-                map.insert(Blob::from_slice(key), Blob::from_slice(value));
+                map.insert(Blob::from_slice(key.key()), Blob::from_slice(value));
             }
-            (Base::Memory(map), None) => drop(map.remove(key)),
+            (Base::Memory(map), None) => drop(map.remove(key.key())),
             _ => {
-                let key = Hashed::new(key);
                 self.committed.put(key, value);
                 self.cache.update(key, value);
             }
@@ -338,13 +337,12 @@ impl ByteStore {
     pub fn commit_rows(&mut self, rows: usize) -> bool {
         let mut sealed = mem::take(&mut self.sealed);
         let end = sealed.applied.saturating_add(rows).min(sealed.layer.len());
-        for row in mem::replace(&mut sealed.applied, end)..end {
-            if row.is_multiple_of(WARM_RECORDS) && !self.committed.is_empty() {
-                let next = (row..end).take(WARM_RECORDS).map(|it| sealed.layer.row(it as u32).0);
-                warm_layer(&self.committed, &mut next.map(|it| Hashed::new(it).hash()).collect());
-            }
-            let (key, value) = sealed.layer.row(row as u32);
-            self.apply(key, value);
+        for first in (mem::replace(&mut sealed.applied, end)..end).step_by(WARM_RECORDS) {
+            let rows = (first..end.min(first + WARM_RECORDS)).map(|it| sealed.layer.row(it as u32));
+            let rows: SmallVec<[_; WARM_RECORDS]> =
+                rows.map(|(key, value)| (Hashed::new(key), value)).collect();
+            self.committed.touch_for_puts(rows.iter().map(|it| it.0));
+            rows.iter().for_each(|&(key, value)| self.apply(key, value));
         }
         self.sealed = sealed;
         end < self.sealed.layer.len()

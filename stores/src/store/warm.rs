@@ -9,29 +9,13 @@
 //! its sessions.
 
 use millbeck_core::{RawRecord, Timestamp};
-use smallvec::SmallVec;
 
 use super::{ByteStore, View};
-use crate::layer::{Hashed, Layer};
+use crate::layer::{Few, Hashed};
 use crate::layout::{LocalKey, Shape, Slot, escape};
 
-/// How many records to warm a store for at once.
-pub const WARM_RECORDS: usize = 16;
 /// How many calls to skip after one that found nothing, since the store may not be keyed as the records are.
 const CALLS_TO_SKIP: u8 = 16;
-
-/// Hashes or row numbers, at most one for each record.
-type Few = SmallVec<[u32; WARM_RECORDS]>;
-
-/// Prefetches the layer's rows with these `hashes`, removes the hashes that it found, and gives the rows'
-/// numbers.
-#[inline]
-pub(super) fn warm_layer(layer: &Layer, hashes: &mut Few) -> Few {
-    let mut rows = Few::new();
-    hashes.retain(|hash| layer.guess(*hash).map(|row| rows.push(row)).is_none());
-    layer.touch(&rows);
-    rows
-}
 
 /// The hash under which a layer finds the group of this user key.
 #[inline]
@@ -59,6 +43,17 @@ impl ByteStore {
         }
     }
 
+    /// Readies the store for restoring these `records` of its log.
+    pub fn warm_for_restore<'a>(&self, records: impl Iterator<Item = RawRecord<'a>>) {
+        let layout = &self.spec.layout;
+        let hash = |key| match layout.shape {
+            Shape::KeyValue if !layout.indexed => Some(Hashed::new(key).hash()),
+            Shape::KeyValue | Shape::Versioned { .. } => None,
+            _ => Some(Hashed::new(&layout.local_key(layout.logged_slot(key)?)).hash()),
+        };
+        self.committed.touch(&mut records.filter_map(|it| hash(it.key?)).collect());
+    }
+
     /// Prefetches the groups with these hashes, and tells whether any was found.
     fn warm_groups(&self, hashes: &Few) -> bool {
         let layers = self.layers(View::Latest).chain(self.cache.saved_layers());
@@ -69,7 +64,7 @@ impl ByteStore {
     fn warm_rows(&mut self, mut hashes: Few) -> bool {
         let asked = hashes.len();
         for layer in self.layers(View::Latest).chain(self.cache.saved_layers()) {
-            let rows = warm_layer(layer, &mut hashes);
+            let rows = layer.touch(&mut hashes);
             // The layer that is being written has a timestamp and a pending change for each row. They are read
             // only to bring them into the cache, and `black_box` keeps the compiler from leaving that out.
             if std::ptr::eq(layer, &self.open.layer) {
@@ -78,7 +73,7 @@ impl ByteStore {
                 self.changes.iter().for_each(|changes| changes.touch(&rows));
             }
         }
-        warm_layer(self.cache.fetched_rows(), &mut hashes);
+        self.cache.fetched_rows().touch(&mut hashes);
         hashes.len() < asked
     }
 

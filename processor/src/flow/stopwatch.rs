@@ -2,7 +2,8 @@
 //!
 //! Reading the clock at every node would cost as much as a cheap node does. So only one step in
 //! `SAMPLE_PERIOD` is measured, and counts that many times. After the task has been idle, the period starts
-//! at 1 and grows, so that a trickle of records is measured too.
+//! at 1 and grows, so that a trickle of records is measured too. Work that forwards many records, such as emptying
+//! a record cache, is sampled as well once it has had `EXACT_LAPS` laps.
 //!
 //! A *step* is one piece of a task's work, usually one record. A *lap* is a measured stretch of time in one
 //! node.
@@ -11,6 +12,9 @@ use std::time::Instant;
 
 /// A prime, so that it does not fall in step with a pattern in the input.
 const SAMPLE_PERIOD: u64 = 127;
+const EXACT_LAPS: u64 = 64;
+/// After those, one lap in so many is measured. A prime too.
+const LAP_PERIOD: u64 = 31;
 
 pub(crate) struct Stopwatch {
     /// The estimated nanoseconds spent in each node, by the node's index.
@@ -24,11 +28,24 @@ pub(crate) struct Stopwatch {
 /// The time since the task last went from one node to another.
 #[derive(Clone, Copy)]
 pub(crate) struct Lap {
-    /// `None` until the work has reached a node.
+    /// `None` until the work has reached a node, and in a lap that is not measured.
     node: Option<usize>,
     since: Instant,
-    /// How many times the lap counts.
+    /// How many times the work counts.
     weight: u64,
+    /// How many laps the work has had before.
+    number: u64,
+}
+
+impl Lap {
+    /// How many of its work's laps this one stands for.
+    fn laps(self) -> u64 {
+        match self.number {
+            ..=EXACT_LAPS => 1,
+            number if number.is_multiple_of(LAP_PERIOD) => LAP_PERIOD,
+            _ => 0,
+        }
+    }
 }
 
 impl Stopwatch {
@@ -45,7 +62,7 @@ impl Stopwatch {
     pub fn start_if_sampled(&mut self) {
         self.steps_until_sample -= 1;
         if self.steps_until_sample == 0 {
-            self.next_lap(Some((None, self.period)));
+            self.start_counting(self.period);
             self.period = SAMPLE_PERIOD.min(2 * self.period + 1);
             self.steps_until_sample = self.period;
         }
@@ -58,19 +75,34 @@ impl Stopwatch {
 
     /// Starts to measure work that counts once. Returns the lap that this interrupts.
     pub fn start(&mut self) -> Option<Lap> {
-        self.next_lap(Some((None, 1)))
+        self.start_counting(1)
+    }
+
+    #[cold]
+    fn start_counting(&mut self, weight: u64) -> Option<Lap> {
+        self.next_lap(Some(Lap { node: None, since: Instant::now(), weight, number: 0 }))
     }
 
     /// Goes back to the lap that `start` interrupted.
     pub fn resume(&mut self, outer: Option<Lap>) {
-        self.next_lap(outer.map(|lap| (lap.node, lap.weight)));
+        self.next_lap(outer);
     }
 
     /// Charges the time from here on to `node`, if work is being measured.
     #[inline(always)]
     pub fn switch_to(&mut self, node: usize) {
-        if let Some(Lap { weight, .. }) = self.lap {
-            self.next_lap(Some((Some(node), weight)));
+        if let Some(lap) = &self.lap {
+            self.switch_measured_work(*lap, node);
+        }
+    }
+
+    #[cold]
+    fn switch_measured_work(&mut self, lap: Lap, node: usize) {
+        let mut next = Lap { number: lap.number + 1, ..lap };
+        next.node = (next.laps() > 0).then_some(node);
+        match lap.node.or(next.node) {
+            Some(_) => drop(self.next_lap(Some(next))),
+            None => self.lap = Some(next),
         }
     }
 
@@ -89,17 +121,14 @@ impl Stopwatch {
         nodes.for_each(|node| self.nanos[node] += part);
     }
 
-    /// Books and returns the current lap, and starts one for `next`: a node and a weight.
+    /// Books and returns the current lap, and starts `next` from now.
     #[cold]
-    fn next_lap(&mut self, next: Option<(Option<usize>, u64)>) -> Option<Lap> {
+    fn next_lap(&mut self, next: Option<Lap>) -> Option<Lap> {
         let now = Instant::now();
-        if let Some(Lap { node: Some(node), since, weight }) = self.lap {
-            self.nanos[node] += (now - since).as_nanos() as u64 * weight;
+        if let Some(lap @ Lap { node: Some(node), since, weight, .. }) = self.lap {
+            self.nanos[node] += (now - since).as_nanos() as u64 * weight * lap.laps();
         }
-        std::mem::replace(
-            &mut self.lap,
-            next.map(|(node, weight)| Lap { node, since: now, weight }),
-        )
+        std::mem::replace(&mut self.lap, next.map(|lap| Lap { since: now, ..lap }))
     }
 }
 
@@ -123,4 +152,20 @@ fn a_node_is_charged_for_its_own_laps_by_their_weight() {
     // The time that the test itself takes is lost in the rounding.
     let laps = stopwatch.nanos().iter().map(|nanos| nanos / 1_000_000_000_000);
     assert_eq!(Vec::from_iter(laps), [steps, 0, steps]);
+}
+
+#[test]
+fn long_work_is_sampled_and_still_shared_out_right() {
+    let mut stopwatch = Stopwatch::new(2);
+    let mut measured = 0;
+    stopwatch.start();
+    for (node, seconds) in [(0, 10), (1, 30)].into_iter().cycle().take(20_000) {
+        stopwatch.switch_to(node);
+        let lap = stopwatch.lap.as_mut().unwrap();
+        lap.since -= std::time::Duration::from_secs(seconds);
+        measured += usize::from(lap.node.is_some());
+    }
+    stopwatch.stop();
+    let thousands = stopwatch.nanos().iter().map(|&nanos| (nanos as f64 / 1e12).round());
+    assert_eq!((Vec::from_iter(thousands), measured), (vec![100.0, 299.0], 707));
 }

@@ -15,6 +15,7 @@ use millbeck_core::Timestamp;
 
 use crate::base::Base;
 use crate::layer::{Hashed, Layer};
+use crate::range::Blob;
 
 /// Each saved layer costs a lookup for every key that it lacks.
 const MOST_SAVED_LAYERS: usize = 3;
@@ -39,6 +40,9 @@ struct Fetched {
     allowance: usize,
     /// How many rows were turned away for lack of room.
     refusals: usize,
+    /// The key that was last sought in the base and is not in `rows`, with its value if it has one. A write to a
+    /// table reads its key's old value, which the processor has usually just read too.
+    latest: Option<(Blob, Option<Blob>)>,
 }
 
 impl Fetched {
@@ -48,6 +52,7 @@ impl Fetched {
             self.rows.put(key, Some(value));
             return;
         }
+        self.latest = Some((Blob::from_slice(key.key()), Some(Blob::from_slice(value))));
         self.refusals += 1;
         if self.refusals > REFUSALS_PER_ROW * self.rows.len() {
             (self.rows, self.refusals) = Default::default();
@@ -81,10 +86,18 @@ impl ReadCache {
         if let Some(value) = fetched.as_ref().and_then(|it| it.rows.get(key)) {
             return Ok(value.map(read));
         }
-        base.get(key.key(), prefix_length, |value| {
+        let latest = fetched.as_ref().and_then(|it| it.latest.as_ref());
+        if let Some((_, value)) = latest.filter(|it| *it.0 == *key.key()) {
+            return Ok(value.as_deref().map(read));
+        }
+        let found = base.get(key.key(), prefix_length, |value| {
             fetched.iter_mut().for_each(|fetched| fetched.offer(key, value));
             read(value)
-        })
+        })?;
+        if let Some(fetched) = fetched.as_mut().filter(|_| found.is_none()) {
+            fetched.latest = Some((Blob::from_slice(key.key()), None));
+        }
+        Ok(found)
     }
 
     /// Takes note of a committed write.
@@ -98,6 +111,7 @@ impl ReadCache {
 
     /// Keeps a layer that a checkpoint has just saved.
     pub fn keep_saved(&mut self, layer: Arc<Layer>, latest_in_base: Timestamp) {
+        self.fetched().latest = None;
         let before = std::mem::replace(&mut self.latest_in_base, latest_in_base);
         if !layer.is_empty() {
             self.saved.truncate(MOST_SAVED_LAYERS - 1);
@@ -142,6 +156,7 @@ impl ReadCache {
     /// Lets the fetched rows grow by so many bytes.
     pub fn allow_more(&mut self, bytes: usize) {
         let fetched = self.fetched();
-        fetched.allowance = fetched.rows.bytes() + bytes;
+        // `latest` is not counted, so it is not kept for long.
+        (fetched.allowance, fetched.latest) = (fetched.rows.bytes() + bytes, None);
     }
 }

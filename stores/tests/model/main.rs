@@ -46,6 +46,8 @@ fn a_row_that_was_read_stays_in_memory_and_current_while_there_is_room() {
     assert_eq!(world.read_within(room), (new.clone(), 0));
     assert_eq!(world.read_within(0), (new.clone(), 1));
     assert_eq!(world.read_within(0), (new, 1));
+    world.bury(None);
+    assert_eq!(world.read_within(0), (None, 1));
 }
 
 #[test]

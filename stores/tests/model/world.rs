@@ -302,12 +302,15 @@ impl World {
         }
     }
 
-    /// What that key has once the store fits in `room`, and how often the backend was asked for it.
+    /// What that key has once the store fits in `room`, and how often two reads have asked the backend for it.
     pub fn read_within(&mut self, room: usize) -> (Option<Bytes>, usize) {
         self.state.fit_in(room);
         self.backend.0.lock().unwrap().gets = 0;
-        let found = self.store().get(View::Latest, b"key", Now::default(), <[u8]>::to_vec);
-        (found.unwrap(), self.backend.0.lock().unwrap().gets)
+        let [found, again] = [(); 2].map(|()| {
+            self.store().get(View::Latest, b"key", Now::default(), <[u8]>::to_vec).unwrap()
+        });
+        assert_eq!(found, again);
+        (found, self.backend.0.lock().unwrap().gets)
     }
 
     /// A crash, perhaps just after a checkpoint was written; or with `rebuild`, a restore from nothing.

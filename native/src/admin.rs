@@ -220,7 +220,38 @@ pub fn group_offsets<C: ConsumerContext>(
         check(c::rd_kafka_group_result_error(group))?;
         let list = c::rd_kafka_group_result_partitions(group).as_ref();
         let entries = list.and_then(|list| items(list.elems, list.cnt.try_into().ok()?));
-        let offsets = entries.unwrap_or_default().iter().filter(|entry| entry.offset >= 0);
-        Ok(offsets.map(|entry| (string(entry.topic), entry.partition, entry.offset)).collect())
+        committed_among(
+            entries.unwrap_or_default().iter().map(|entry| {
+                (string(entry.topic), entry.partition, entry.offset, entry.err as i32)
+            }),
+        )
     }
+}
+
+/// The offsets in an answer that has a topic, a partition, an offset and an error code for each partition. One that has
+/// failed has no offset there, and must not pass for one that was never committed.
+fn committed_among(
+    entries: impl Iterator<Item = (String, i32, i64, i32)>,
+) -> Result<Vec<(String, i32, i64)>, Failure> {
+    let mut offsets = Vec::new();
+    for (topic, partition, offset, error) in entries {
+        match codes::from_number(error) {
+            // The offsets of a deleted topic are void.
+            Code::UnknownTopicOrPartition => {}
+            Code::NoError => offsets.extend((offset >= 0).then_some((topic, partition, offset))),
+            code => return Err((code, format!("partition {partition} of {topic:?}"))),
+        }
+    }
+    Ok(offsets)
+}
+
+#[test]
+fn a_partition_that_has_failed_is_not_taken_for_one_without_an_offset() {
+    let answer = |last: Code| {
+        let entries = [(0, 7, Code::NoError), (1, -1, Code::NoError), (2, -1, last)].into_iter();
+        committed_among(entries.map(|(at, offset, code)| ("in".into(), at, offset, code as i32)))
+    };
+    assert_eq!(answer(Code::UnknownTopicOrPartition), Ok(vec![("in".into(), 0, 7)]));
+    let refused = Code::TopicAuthorizationFailed;
+    assert_eq!(answer(refused), Err((refused, "partition 2 of \"in\"".into())));
 }

@@ -316,7 +316,8 @@ impl TestDriver {
     ///
     /// # Errors
     /// [`ErrorKind::Topic`] if the topology cannot write to this topic, as a sink, a changelog or the
-    /// dead-letter topic. [`ErrorKind::Decode`] if a record does not decode with the serdes of `topic`.
+    /// dead-letter topic. [`ErrorKind::Decode`] if a record does not decode with the serdes of `topic`;
+    /// no record is taken then.
     pub fn read<K: Send + 'static, V: Send + 'static>(
         &mut self,
         topic: &Topic<K, V>,
@@ -325,9 +326,11 @@ impl TestDriver {
             let error = Error::new(ErrorKind::Topic, "no sink writes to this topic");
             return Err(error.on_topic(topic.name()));
         }
-        let unread =
-            self.topics.get_mut(topic.name()).map(|state| state.unread.take()).unwrap_or_default();
-        unread.iter().map(|(raw, ())| topic.decode(raw)).collect()
+        let Some(state) = self.topics.get_mut(topic.name()) else { return Ok(Vec::new()) };
+        let records = state.unread.iter().map(|(raw, ())| topic.decode(raw));
+        let records = records.collect::<Result<_, _>>()?;
+        state.unread = Batch::default();
+        Ok(records)
     }
 
     fn may_write(&self, topic: &str) -> bool {

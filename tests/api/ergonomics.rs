@@ -100,3 +100,16 @@ fn a_panic_in_a_wrapper_is_an_error_of_its_node() {
     let error = driver.build().unwrap().pipe(&topic("in"), text("a", "good", 1)).unwrap_err();
     assert_mentions(&error, &["\"filter\"", "the wrapper"]);
 }
+
+#[test]
+fn a_read_with_the_wrong_serdes_leaves_the_records_to_be_read_again() {
+    let builder = StreamsBuilder::new();
+    builder.stream("in", Utf8, Utf8).to("out");
+    let mut driver = TestDriver::new(&builder.build(Optimization::NONE).unwrap()).unwrap();
+    let records = [text("a", "8 bytes!", 1), text("b", "short", 2)];
+    records.iter().for_each(|record| driver.pipe(&topic("in"), record.clone()).unwrap());
+    let error = driver.read(&millbeck::Topic::new("out", Utf8, I64)).unwrap_err();
+    assert_eq!(error.kind(), millbeck::ErrorKind::Decode);
+    assert_eq!(driver.read(&topic("out")).unwrap(), records);
+    assert_eq!(driver.read(&topic("out")).unwrap(), []);
+}

@@ -22,10 +22,14 @@ const BEGIN: &str =
 const BEGIN_PREPARING: &str =
     "BEGIN; SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '60s'";
 
+/// A table's schema, and whether the table or any of its partitions is foreign or unlogged.
 const DESCRIBE_TABLE: &str = "
-    SELECT nspname, relkind = 'f' OR relpersistence <> 'p'
-    FROM pg_catalog.pg_class JOIN pg_catalog.pg_namespace ON pg_namespace.oid = relnamespace
-    WHERE pg_class.oid = pg_catalog.to_regclass($1)";
+    SELECT nspname, EXISTS (
+        SELECT FROM pg_catalog.pg_class part
+        WHERE (part.oid = whole.oid OR part.oid IN (SELECT relid FROM pg_catalog.pg_partition_tree(whole.oid)))
+          AND (part.relkind = 'f' OR part.relpersistence <> 'p'))
+    FROM pg_catalog.pg_class whole JOIN pg_catalog.pg_namespace ON pg_namespace.oid = whole.relnamespace
+    WHERE whole.oid = pg_catalog.to_regclass($1)";
 
 /// One task's connection for a [`PostgresTable`], with its prepared statements.
 pub struct PostgresConnection {
@@ -126,7 +130,8 @@ async fn schema_of(client: &Client, table: &str) -> Result<String> {
     ensure!(
         !row.try_get::<_, bool>(1)?,
         Refused::new(format!(
-            "the table {table} is unlogged or foreign, so a crash could keep a position and lose its rows"
+            "the table {table} or a partition of it is unlogged or foreign, so a crash could keep a position and \
+             lose its rows"
         ))
     );
     Ok(row.try_get(0)?)

@@ -93,7 +93,9 @@ async fn what_the_table_refuses_stops_the_application_with_an_error_that_quotes_
         CREATE TABLE deferred (account text UNIQUE DEFERRABLE INITIALLY DEFERRED, cents bigint);
         CREATE TABLE colors (account text CHECK (account::color = 'red'), cents bigint);
         CREATE TABLE narrow (account text, cents integer);
-        CREATE UNLOGGED TABLE fleeting (account text, cents bigint)";
+        CREATE UNLOGGED TABLE fleeting (account text, cents bigint);
+        CREATE TABLE parted (account text, cents bigint) PARTITION BY LIST (account);
+        CREATE UNLOGGED TABLE fleeting_part PARTITION OF parted DEFAULT";
     let server = Server::start(false, setup).await;
     let postgres = Postgres::new(&server.url("postgres")).unwrap();
     let append = |table| with_columns(postgres.append_to(table));
@@ -119,6 +121,7 @@ async fn what_the_table_refuses_stops_the_application_with_an_error_that_quotes_
         (append("narrow"), ErrorKind::Config, "\"cents\" is a int4, which cannot take"),
         (append("Checked"), ErrorKind::Config, "\"Checked\" does not exist"),
         (append("fleeting"), ErrorKind::Config, "unlogged"),
+        (append("parted"), ErrorKind::Config, "unlogged"),
         (
             upsert("narrow").key("account", |it| Ok(it.key.clone())),
             ErrorKind::Produce,

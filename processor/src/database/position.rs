@@ -55,3 +55,20 @@ fn version_1_is_read_and_written() {
         assert_eq!(StoredPosition::parse(text), None, "{text}");
     }
 }
+
+#[test]
+fn the_fixture_of_version_1_is_pinned() {
+    let written = StoredPosition {
+        topic_id: 0xf3fa43fa_5e24f4d9_1a63e647_38c970f0,
+        next: LogPosition { offset: (1 << 53) + 1, leader_epoch: Some(12) },
+        writer: 0x8d0c6b1e_5a7f4c3e_9b2a41d0_7e6f5c38,
+    };
+    let topic_id = 0x027fdfd7_1eede49e_8a881e15_0a35cf8c;
+    let advised = StoredPosition { topic_id, next: 0.into(), writer: 0 };
+    let lines = Vec::from_iter(include_str!("../../../tests/data/positions-1.txt").lines());
+    assert_eq!(lines, [written, advised].map(|it| it.to_string()));
+    assert_eq!(
+        Vec::from_iter(lines.into_iter().flat_map(StoredPosition::parse)),
+        [written, advised]
+    );
+}

@@ -9,6 +9,7 @@ mod numbers;
 mod text;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -163,6 +164,10 @@ pub struct Pending {
 }
 
 impl Pending {
+    /// The pause before a record is decoded again, when its serde is not ready.
+    #[doc(hidden)]
+    pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
     /// An error that says `what` the serde is waiting for.
     pub fn new(what: impl Into<String>) -> Self {
         Self { what: what.into(), needs_newer_code: false }

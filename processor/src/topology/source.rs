@@ -291,7 +291,7 @@ impl<K: Send + 'static, V: Send + 'static> Reader for TypedReader<K, V> {
         let record = match catch_panic(decode) {
             Ok(record) => record,
             Err(cause) if Pending::is_behind(&cause) => {
-                flow.env.serde_retry = Some(flow.env.now + SERDE_RETRY);
+                flow.env.serde_retry = Some(flow.env.now + Pending::RETRY_PAUSE);
                 return Ok(None);
             }
             Err(cause) => {
@@ -359,6 +359,4 @@ impl MaxAhead {
     }
 }
 
-/// The pause before a record is decoded again, when its serde is not ready.
-const SERDE_RETRY: Duration = Duration::from_millis(20);
 const NO_TIMESTAMP: &str = "a record has no valid timestamp";

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures::stream::{BoxStream, SelectAll};
 use futures::{Stream, StreamExt, TryStreamExt};
+use millbeck_core::serdes::Pending;
 use millbeck_core::{Fetched, LogPosition, TaskId, TopicPartition};
 use millbeck_processor::store::{Backing, StorePlan};
 use millbeck_stores::{ByteStore, TaskState};
@@ -21,7 +22,6 @@ use crate::state::StateContext;
 /// A restore that cannot advance for this long fails with a transient error, so that the topics are
 /// checked again.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
-const SERDE_RETRY: Duration = Duration::from_millis(20);
 
 /// The stores that a replay writes to.
 pub(crate) enum Stores<'a> {
@@ -150,14 +150,14 @@ async fn rejected(
         while let Some((record, &offset)) = records.get(index).filter(|it| offsets.contains(it.1)) {
             match plan.admits(&record, (&cursor.log, offset), policy) {
                 Err(error) if is_transient(&error) && waited < STALL_TIMEOUT => {
-                    waited += SERDE_RETRY
+                    waited += Pending::RETRY_PAUSE
                 }
                 admitted => {
                     rejected.extend((!admitted?).then_some(offset));
                     break;
                 }
             }
-            sleep(SERDE_RETRY).await;
+            sleep(Pending::RETRY_PAUSE).await;
         }
     }
     // Count only for global stores. A task counts the skipped records of its own input as it processes

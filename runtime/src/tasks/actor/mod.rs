@@ -279,10 +279,12 @@ impl Actor {
     }
 
     fn takes_input(&self) -> bool {
-        self.commit.takes_input()
-            && !self.paused
-            && self.is_announced
-            && self.has_room(self.budget.left_for_open(self.task.state()))
+        self.takes_input_within(self.budget.left_for_open(self.task.state()))
+    }
+
+    /// As `takes_input`, if the stores' new writes may come to `writes`.
+    fn takes_input_within(&self, writes: Load) -> bool {
+        self.commit.takes_input() && !self.paused && self.is_announced && self.has_room(writes)
     }
 
     /// Whether there is memory for another record, if the stores' new writes may come to `writes`.
@@ -332,7 +334,8 @@ impl Actor {
 
     /// Processes records until `turn` is over, and returns whether the task has more to do.
     async fn slice(&mut self, turn: &Turn<'_>) -> Result<bool, Failure> {
-        let (open, writes) = (self.takes_input(), self.budget.left_for_open(self.task.state()));
+        let writes = self.budget.left_for_open(self.task.state());
+        let open = self.takes_input_within(writes);
         // Poll first: an input that had caught up may have new records, with earlier timestamps than
         // those of the other inputs.
         self.refill(open).await?;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use millbeck_core::serdes::Pending;
 use millbeck_core::{Backoff, Causes, Error, ErrorKind, LogPosition};
 use millbeck_processor::database::{Connection, PositionChange, SinkPartition, StoredPosition};
 use tokio::time::{Instant, sleep};
@@ -22,8 +23,6 @@ use crate::cluster::Result;
 /// back.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
-/// The pause before a record is decoded again, when its serde is not ready.
-const SERDE_RETRY: Duration = Duration::from_millis(20);
 /// How long a record waits for its serde before the task counts as stalled.
 const SERDE_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -177,7 +176,7 @@ impl<'a> Delivery<'a> {
             if began.elapsed() >= SERDE_PATIENCE {
                 stalled.get_or_insert_with(|| self.task.resources.context.stalled.clone());
             }
-            sleep(SERDE_RETRY).await;
+            sleep(Pending::RETRY_PAUSE).await;
         }
     }
 

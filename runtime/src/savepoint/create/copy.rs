@@ -26,7 +26,29 @@ struct Cursor {
     role: Role,
     /// The partition's first offset when the copy began.
     start: i64,
+    /// The offset from which the copy has every record up to `position`.
+    whole_from: i64,
     position: LogPosition,
+}
+
+impl Cursor {
+    /// Passes over the records before a repartition partition's `committed` offset. Fails unless the copy can still
+    /// have all from there on.
+    fn pass_processed(&mut self, committed: i64) -> Result<()> {
+        let error = if committed < self.start {
+            lost("has lost unread records")
+        } else if committed < self.whole_from {
+            // The offset of a database sink goes back with its database.
+            let message = "an offset has gone back since an earlier attempt at the savepoint";
+            Error::new(ErrorKind::Unavailable, message).advise("Create it again")
+        } else {
+            if committed > self.position.offset {
+                (self.whole_from, self.position) = (committed, committed.into());
+            }
+            return Ok(());
+        };
+        Err(error.on_partition(&self.at).at_offset(committed))
+    }
 }
 
 /// Its methods take and give lists of offsets in the order of [`partitions`](Self::partitions).
@@ -56,6 +78,7 @@ impl<'a> Copier<'a> {
                     topic: index,
                     role: topic.role,
                     start,
+                    whole_from: start,
                     position: start.into(),
                 });
             }
@@ -103,15 +126,7 @@ impl<'a> Copier<'a> {
     pub async fn copy_under_way(&mut self, manifest: &Manifest, ends: &[i64]) -> Result<()> {
         for cursor in &mut self.cursors {
             let committed = manifest.topics[cursor.topic].offset(cursor.at.partition);
-            match committed.map(|it| it.offset) {
-                Some(offset) if offset < cursor.start => {
-                    return Err(lost("has lost unread records")
-                        .on_partition(&cursor.at)
-                        .at_offset(offset));
-                }
-                Some(offset) if offset > cursor.position.offset => cursor.position = offset.into(),
-                _ => {}
-            }
+            committed.map_or(Ok(()), |it| cursor.pass_processed(it.offset))?;
         }
         self.copy(Role::Repartition, ends).await
     }
@@ -185,4 +200,15 @@ impl<'a> Copier<'a> {
     pub async fn finish(self) -> Result<Vec<Part>> {
         self.parts.finish().await
     }
+}
+
+#[test]
+fn a_later_cut_cannot_go_back_to_records_that_an_earlier_one_has_passed_over() {
+    let (at, role) = (TopicPartition::new("results", 0), Role::Repartition);
+    let mut cursor = Cursor { at, topic: 0, role, start: 10, whole_from: 10, position: 10.into() };
+    cursor.pass_processed(50).unwrap();
+    assert_eq!(std::mem::replace(&mut cursor.position, 80.into()).offset, 50);
+    let outcomes = [60, 50, 49, 9].map(|it| cursor.pass_processed(it).err().map(|it| it.kind()));
+    assert_eq!(outcomes, [None, None, Some(ErrorKind::Unavailable), Some(ErrorKind::Topic)]);
+    assert_eq!(cursor.position.offset, 80);
 }

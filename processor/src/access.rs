@@ -13,6 +13,7 @@ use millbeck_core::serdes::Pending;
 use millbeck_core::{Error, ErrorKind, Serde};
 use millbeck_stores::{ByteStore, Now, Stamp, TaskState};
 
+use crate::floors::{Floors, OverdueTimers};
 use crate::placement::Sample;
 use crate::plan::{Id, StorePlace, StorePlan};
 
@@ -96,13 +97,16 @@ pub(crate) struct Tools {
     pub fault: OnceCell<Error>,
     /// `Some` if the current record is in the sample whose keys are checked: see `placement`.
     pub sample: Option<Box<Sample>>,
+    /// The times that the task's keys had reached before a rescale.
+    pub floors: Floors,
+    pub overdue_timers: OverdueTimers,
     pub max_record_bytes: usize,
 }
 
 impl Tools {
     pub fn new(globals: GlobalState, max_record_bytes: usize) -> Self {
-        let (buffers, fault, sample) = Default::default();
-        Self { globals, buffers, fault, sample, max_record_bytes }
+        let (buffers, fault, sample, floors, overdue_timers) = Default::default();
+        Self { globals, buffers, fault, sample, floors, overdue_timers, max_record_bytes }
     }
 }
 

@@ -19,6 +19,7 @@
 //! | `output` | What a task's sinks have written, until the runtime takes it |
 //! | `database` | The trait for a system that takes committed results exactly once |
 //! | `plan` | The fixed descriptions of a topology's stores, topics and async nodes |
+//! | `floors` | The times that a task's keys had reached before a rescale |
 //! | `placement` | Checking that equal keys reach the same task |
 //! | `settings` | What a task is told of the configuration |
 //! | `access` | How a node opens a store |
@@ -34,6 +35,7 @@ mod access;
 mod asynchronous;
 pub mod database;
 mod driver;
+mod floors;
 mod flow;
 mod memos;
 mod origin;

@@ -271,6 +271,11 @@ impl Layout {
         }
     }
 
+    /// The earliest time of a slot that is retained when the store's time is `time`.
+    pub fn horizon_at(&self, time: Timestamp) -> Timestamp {
+        self.horizon(Progress { time, ..Progress::default() })
+    }
+
     /// Every segment below this one has expired.
     pub(crate) fn first_segment(&self, progress: Progress) -> u64 {
         self.segment(self.horizon(progress))

@@ -164,6 +164,13 @@ struct FollowedBy<K, V, W> {
 }
 
 impl<K: Data, V: Data, W: Data> FollowedBy<K, V, W> {
+    /// Shows the operator's clock a record, and tells whether the record is late.
+    fn observe_is_late(&self, ctx: &mut Context<'_, Self>, record: &Record<K, ()>) -> Result<bool> {
+        ctx.observe(self.clock, record.timestamp);
+        let now = ctx.time_for_key(self.clock, &*self.keys, &record.key)?;
+        Ok(now.since(record.timestamp) >= self.wait)
+    }
+
     /// Emits a first record with its earliest stored follower, or sets its timer if it has none yet.
     fn take_first(&self, ctx: &mut Context<'_, Self>, first: Record<K, V>) -> Result<()> {
         let time = first.timestamp;
@@ -298,9 +305,7 @@ impl<K: Data, V: Data, W: Data> Processor for FollowedBy<K, V, W> {
             _ if self.keys.is_null(&record.key) => DropReason::NullKey,
             Side::Left(value) if self.values.0.is_null(&value) => DropReason::NullValue,
             Side::Right(value) if self.values.1.is_null(&value) => DropReason::NullValue,
-            _ if ctx.observe(self.clock, timestamp).since(timestamp) >= self.wait => {
-                DropReason::Late
-            }
+            _ if self.observe_is_late(ctx, &record)? => DropReason::Late,
             Side::Left(value) => return self.take_first(ctx, record.with_value(value)),
             Side::Right(value) => return self.take_follower(ctx, record.with_value(value)),
         };

@@ -89,6 +89,7 @@ pub(super) fn lower<K: Data, V: Data, A: Data>(
         }
         *least = retention;
     }
+    let keys = serdes.0.clone();
     let (input, serde, (rows, store)) =
         (cx.input(0), serdes.1.clone(), Rows::register(cx, &options, serdes));
     let mut node =
@@ -98,6 +99,7 @@ pub(super) fn lower<K: Data, V: Data, A: Data>(
     let updates = node.build(move || Regroup {
         name: name.clone(),
         rows,
+        keys: keys.clone(),
         serde: serde.clone(),
         fold: fold.clone(),
         expiry: expiry.clone(),
@@ -112,6 +114,7 @@ pub(super) fn lower<K: Data, V: Data, A: Data>(
 struct Regroup<K, V, A> {
     name: String,
     rows: Rows<K, A>,
+    keys: AnySerde<K>,
     serde: AnySerde<A>,
     fold: Arc<dyn GroupFold<K, V, A>>,
     expiry: Option<Expiry<K>>,
@@ -181,7 +184,8 @@ impl<K: Data, V: Data, A: Data> Processor for Regroup<K, V, A> {
         let mut kept_longer = None;
         if let Some(expiry) = &self.expiry {
             let expires = expiry.of(&key, latest);
-            if expires <= rows.ctx.observe(self.clock, timestamp) {
+            rows.ctx.observe(self.clock, timestamp);
+            if expires <= rows.ctx.time_for_key(self.clock, &*self.keys, &key)? {
                 rows.ctx.count_drop(DropReason::Late);
                 return Ok(());
             }

@@ -11,6 +11,7 @@ use millbeck_stores::{Now, Stamp, TrackedWrites};
 
 use super::AsyncProcessor;
 use crate::access::{Access, StoreKind};
+use crate::floors::Floors;
 use crate::flow::graph::{MAIN_PORT, SubTopology};
 use crate::flow::pipeline::Loan;
 use crate::flow::undo::CallWrites;
@@ -37,6 +38,8 @@ pub struct AsyncContext<P> {
     /// The task's clocks when the record came.
     clocks: Now,
     stream_time: Option<Timestamp>,
+    /// The times that the task's keys had reached before a rescale.
+    floors: Floors,
     forwarded: Mutex<Vec<Forward>>,
     /// `Some` if the call's record is in the sample whose keys are checked.
     sample: Option<Box<Sample>>,
@@ -61,6 +64,7 @@ impl<P: AsyncProcessor> AsyncContext<P> {
             origin: env.origin.map(|(input, offset)| (env.partitions[input].clone(), offset)),
             clocks: env.clocks(),
             stream_time: env.told_stream_time(),
+            floors: env.tools.floors.clone(),
             forwarded: Mutex::default(),
             sample: env.tools.sample.clone(),
             writes: env.settings.error_policy.undoes().then(Mutex::default),
@@ -126,6 +130,7 @@ impl<P: AsyncProcessor> AsyncContext<P> {
             bail!("the call has been dropped, so its stores are closed");
         };
         tools.sample.clone_from(&self.sample);
+        tools.floors.clone_from(&self.floors);
         let now = Now { wall: *now, ..self.clocks };
         let place = self.graph.nodes[self.node].store_place(store.id());
         let tracked = match (place, &self.writes) {

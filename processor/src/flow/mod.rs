@@ -218,7 +218,7 @@ impl Env {
     /// Clears what is known of the current input record, so that later work is not attributed to it.
     #[inline]
     pub fn forget_record(&mut self) {
-        (self.origin, self.provenance.bytes) = (None, 0);
+        (self.origin, self.provenance.bytes, self.tools.floors.key_hash) = (None, 0, None);
         if self.tools.sample.is_some() {
             self.tools.sample = None;
         }
@@ -243,6 +243,7 @@ impl Env {
         Scene {
             origin: self.origin,
             stream_time: self.stream_time,
+            key_hash: self.tools.floors.key_hash,
             provenance: self.provenance.clone(),
         }
     }

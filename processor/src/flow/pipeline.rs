@@ -46,6 +46,8 @@ pub(crate) type Delivery =
 pub(crate) struct Scene {
     pub origin: Option<(usize, i64)>,
     pub stream_time: Option<Timestamp>,
+    /// The hash of the record's key, if the task needs that to find the key's time before a rescale.
+    pub key_hash: Option<u32>,
     pub provenance: Provenance,
 }
 

@@ -149,6 +149,11 @@ impl StorePlan {
         Some((self.record_key_start?, unhashed_tail(|key| self.serdes.partition_key(key))))
     }
 
+    /// The part of a key that decides its task. `None` if only the user's code knows that part.
+    pub(crate) fn placed_part<'a>(&self, key: &'a [u8]) -> Option<&'a [u8]> {
+        self.serdes.partition_key(key).get(self.record_key_start?..)
+    }
+
     /// The store's serdes, if these are its types.
     pub fn codec<K: 'static, V: 'static>(&self) -> Option<&Codec<K, V>> {
         self.codec.downcast_ref()

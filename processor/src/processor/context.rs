@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use millbeck_core::{Codec, DropReason, Error, ErrorKind, Record, TaskId, Timestamp, catch_panic};
+use millbeck_core::{
+    Codec, DropReason, Error, ErrorKind, Record, Serde, TaskId, Timestamp, catch_panic,
+};
 use millbeck_stores::{PendingChange, Stamp};
 
 use super::branch::Branch;
@@ -274,6 +276,8 @@ impl<'a, P: Processor> Context<'a, P> {
     ///
     /// So after a repartition, stream time can be earlier than the current record's timestamp, and is the
     /// epoch until it is known. It is `None` until the task's first record.
+    ///
+    /// After a savepoint has merged tasks, a record sees no earlier time than its key had reached in its old task.
     pub fn stream_time(&self) -> Option<Timestamp> {
         self.flow.env.told_stream_time()
     }
@@ -311,6 +315,22 @@ impl<P: Processor> Context<'_, P> {
     #[inline]
     pub fn time_of(&self, clock: OperatorClock) -> Timestamp {
         self.flow.clock(clock).time().unwrap_or(Timestamp::MIN)
+    }
+
+    /// The time by which a record with this key is late. That is the clock's, unless the key had reached a later one
+    /// in its old task, before a rescale.
+    #[inline]
+    pub fn time_for_key<K: Send + 'static>(
+        &self,
+        clock: OperatorClock,
+        serde: &dyn Serde<Item = K>,
+        key: &K,
+    ) -> Result<Timestamp> {
+        let (time, floors) = (self.time_of(clock), &self.flow.env.tools.floors);
+        if floors.is_empty() {
+            return Ok(time);
+        }
+        Ok(floors.operator_time(clock.0, serde, key)?.map_or(time, |floor| floor.max(time)))
     }
 
     /// A clock's time as of the last commit batch that was sealed. Under at-least-once, a replay after a crash
@@ -408,7 +428,9 @@ impl<P: Processor> Context<'_, P> {
         if undoes {
             flow.env.set_savepoint();
         }
+        let key_hash = flow.env.tools.floors.key_hash.take();
         let (outcome, flow) = (catch_panic(|| work(self)), self.flow());
+        flow.env.tools.floors.key_hash = key_hash;
         if undoes {
             flow.env.end_savepoint(outcome.is_err());
         }

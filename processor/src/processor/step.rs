@@ -92,6 +92,7 @@ impl<P: Processor> ProcessorStep<P> {
             flow.env.origin = change.stamp.origin;
             if sliced {
                 flow.env.sample_held_up();
+                flow.note_cached_key(self.hooks.watchers[index].0, &change.key);
             }
             let stamp = change.stamp.clone();
             self.call(flow, Some(CallKind::StoreChange), &stamp, |processor, ctx| {
@@ -100,6 +101,7 @@ impl<P: Processor> ProcessorStep<P> {
             .inspect_err(|_| flow.env.origin = outer)?;
         }
         flow.env.origin = outer;
+        flow.env.tools.floors.key_hash.take_if(|_| sliced);
         if !changes.is_empty() {
             self.releasing = Some((index, changes));
         }

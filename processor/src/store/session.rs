@@ -2,6 +2,7 @@
 //! open store.
 
 use std::ops::RangeBounds;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use millbeck_core::{AsKey, Serde, Timestamp};
@@ -99,6 +100,9 @@ impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
     /// If the key is null or does not encode, or if the stored value does not decode.
     pub fn fetch(&self, key: impl AsKey<K>, start: Timestamp, end: Timestamp) -> Result<Option<V>> {
         let key = &*key.as_key();
+        if end < self.0.old_horizon(key)? {
+            return Ok(None);
+        }
         self.0.read(key, |store, key, _, decode| {
             store.get_slot(View::Latest, slot(key, start, end), decode)
         })
@@ -138,6 +142,11 @@ impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
         value: Option<&V>,
     ) -> Result<()> {
         ensure!(start <= end, "a session cannot start at {start} and end at {end}");
+        // With the least retention, an aggregate still counts a session as open that has expired by just 1 ms.
+        if end + Duration::from_millis(1) < self.0.old_horizon(key)? {
+            value.inspect(|_| self.0.count_expired_write());
+            return Ok(());
+        }
         self.0
             .write(key, value, |it| it.store.put_slot(slot(it.key, start, end), it.value, it.stamp))
     }
@@ -150,8 +159,11 @@ impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
     ) -> Entries<'_, Windowed<K>, V> {
         let key = &*key.as_key();
         let (earliest_end, latest_start) = inclusive(times).into_inner();
-        let rows = self.0.key(key).map(|key| Selection::of_key(&key, inclusive(earliest_end..)));
-        self.scan(rows, latest_start)
+        let rows = || {
+            let ends = inclusive(earliest_end.max(self.0.old_horizon(key)?)..);
+            Ok(Selection::of_key(&self.0.key(key)?, ends))
+        };
+        self.scan(rows(), latest_start)
     }
 
     /// As [`find`](Self::find), for a range of keys. `..` stands for all keys.

@@ -11,6 +11,7 @@ use millbeck_stores::Selection;
 use super::window::inclusive;
 use super::{Cursor, KeyValue, KeyValueStore};
 use crate::access::{NotAttached, StoreKind};
+use crate::floors::OverdueTimer;
 use crate::plan::StorePlace;
 use crate::processor::{Context, Processor, Slice, TimerHook};
 use crate::punctuation::Clock;
@@ -171,13 +172,43 @@ impl<P: Processor, K: Send + 'static, V: Send + 'static> Firing<P, K, V> {
         );
         Ok(())
     }
+
+    /// Fires a timer that is due by the time which its key had reached before a rescale, if it is still set.
+    #[cold]
+    fn fire_overdue(&self, processor: &mut P, ctx: &mut Context<'_, P>) -> Result<()> {
+        let flow = ctx.flow();
+        let Some(OverdueTimer { due, key, key_hash }) =
+            flow.env.tools.overdue_timers.take(self.store)
+        else {
+            return Ok(());
+        };
+        let codec = flow.graph.stores[self.store].codec::<K, Timer<V>>().context(NotAttached)?;
+        let key = codec.key.deserialize(&key)?;
+        let Some(timer) = ctx.store(self.timers).get(&key)?.filter(|it| it.due == due) else {
+            return Ok(());
+        };
+        ctx.store(self.timers).delete(&key)?;
+        let earliest = self.timers_from(ctx).min(due);
+        ctx.apart(|ctx| {
+            ctx.flow().env.tools.floors.key_hash = Some(key_hash);
+            self.fire(processor, ctx, Record::new(key, timer.value, due))
+        })?;
+        self.set_timers_from(ctx, earliest);
+        Ok(())
+    }
 }
 
 impl<P: Processor, K: Send + 'static, V: Send + 'static> TimerHook<P> for Firing<P, K, V> {
     fn fire_due(&self, processor: &mut P, ctx: &mut Context<'_, P>, now: Timestamp) -> Result<()> {
-        let (mut pending, mut slice) =
-            (self.timers.by_time(self.timers_from(ctx)..), Slice::new(ctx));
+        let mut slice = Slice::new(ctx);
         ctx.flow().env.note_buffers_changed();
+        while ctx.flow().env.tools.overdue_timers.has_any(self.store) {
+            if !slice.take(ctx) {
+                return ctx.call_again();
+            }
+            self.fire_overdue(processor, ctx)?;
+        }
+        let mut pending = self.timers.by_time(self.timers_from(ctx)..);
         while let Some(row) = pending.next_or_bad(ctx)? {
             let (key, Timer { value, due }) = match row {
                 Ok(row) => row,

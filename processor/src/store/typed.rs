@@ -4,7 +4,7 @@
 use std::ops::RangeBounds;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use millbeck_core::{Codec, Error};
+use millbeck_core::{Codec, Error, Timestamp};
 use millbeck_stores::{ByteStore, KeyRange, Layout, Now, Stamp};
 
 use crate::access::{Access, Held, NotAttached};
@@ -94,8 +94,36 @@ impl<'a, K: Send + 'static, V: Send + 'static> Typed<'a, K, V> {
                 "{size} bytes are too many for one row of a store: the limit is {MAX_UNLOGGED_BYTES}"
             ),
         }
+        if let Some(value) = value.filter(|_| access.tools.floors.key_hash.is_some()) {
+            access.tools.overdue_timers.note_write(
+                &access.tools.floors,
+                access.plan.id,
+                key,
+                value,
+            );
+        }
         let outcome = apply(Write { store, key, value, stamp: access.stamp, now: access.now });
         outcome.map_err(|error| access.fault(error))
+    }
+
+    /// The earliest time of a window or a session that `key`'s old task still retained, before a rescale. The store
+    /// itself may retain earlier ones for other keys. `MIN` in most tasks.
+    #[inline]
+    pub fn old_horizon(&self, key: &K) -> Result<Timestamp> {
+        let Access { plan, tools, .. } = self.access()?;
+        if tools.floors.is_empty() {
+            return Ok(Timestamp::MIN);
+        }
+        let floor = tools.floors.store_time(plan, &self.bound(key)?);
+        Ok(floor.map_or(Timestamp::MIN, |time| plan.layout.horizon_at(time)))
+    }
+
+    /// Counts a write that is dropped for being before the [`old_horizon`](Self::old_horizon).
+    #[cold]
+    pub fn count_expired_write(&mut self) {
+        if let Some((_, Access { held: Held::Own(store), .. })) = &mut self.0 {
+            store.count_expired_write();
+        }
     }
 
     /// Encodes a key for a scan and, if the record is sampled, checks how the key is partitioned.

@@ -152,6 +152,9 @@ impl<K: Send + 'static, V: Send + 'static> WindowStore<'_, K, V> {
             let last = self.fetch_range(key, start..=start).next_back().transpose()?;
             return Ok(last.map(|(_, value)| value));
         }
+        if start < self.0.old_horizon(key)? {
+            return Ok(None);
+        }
         self.0.read(key, |store, key, _, decode| {
             store.get_slot(View::Latest, Slot { key, time: start, tie: 0 }, decode)
         })
@@ -167,6 +170,10 @@ impl<K: Send + 'static, V: Send + 'static> WindowStore<'_, K, V> {
     pub fn put(&mut self, key: impl AsKey<K>, start: Timestamp, value: &V) -> Result<()> {
         let key = &*key.as_key();
         let duplicates = self.has_duplicates()?;
+        if start < self.0.old_horizon(key)? {
+            self.0.count_expired_write();
+            return Ok(());
+        }
         self.0.write(key, Some(value), |Write { store, key, value, stamp, .. }| {
             if duplicates {
                 store.put_duplicate(key, start, value, stamp)
@@ -183,6 +190,9 @@ impl<K: Send + 'static, V: Send + 'static> WindowStore<'_, K, V> {
     pub fn delete(&mut self, key: impl AsKey<K>, start: Timestamp) -> Result<()> {
         let key = &*key.as_key();
         let duplicates = self.has_duplicates()?;
+        if start < self.0.old_horizon(key)? {
+            return Ok(());
+        }
         self.0.write(key, None, |Write { store, key, stamp, .. }| {
             if duplicates {
                 store.delete_duplicates(key, start, stamp)
@@ -203,7 +213,20 @@ impl<K: Send + 'static, V: Send + 'static> WindowStore<'_, K, V> {
             let codec: &Codec<K, V> = plan.codec().context(NotAttached)?;
             Ok((plan.layout.times(key).0, codec.value.deserialize(value)?))
         };
-        self.0.scan(self.0.key(key).map(|key| Selection::of_key(&key, inclusive(starts))), decode)
+        let rows = || Ok(Selection::of_key(&self.0.key(key)?, self.unexpired(key, starts)?));
+        self.0.scan(rows(), decode)
+    }
+
+    /// Those of `starts` that had not expired in the key's old task, before a rescale.
+    #[doc(hidden)]
+    #[inline]
+    pub fn unexpired(
+        &self,
+        key: &K,
+        starts: impl RangeBounds<Timestamp>,
+    ) -> Result<RangeInclusive<Timestamp>> {
+        let (from, to) = inclusive(starts).into_inner();
+        Ok(from.max(self.0.old_horizon(key)?)..=to)
     }
 
     /// The windows of a range of keys that start within `starts`. `..` stands for all keys.

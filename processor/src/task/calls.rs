@@ -55,6 +55,7 @@ impl Task {
         env.stopwatch.share_among(calling, || env.pipeline.poll(cx));
         let mut loan = loan();
         env.state = loan.state.take().unwrap_or_default();
+        env.tools.overdue_timers.append(&mut loan.tools.overdue_timers);
         if let Some(fault) = loan.tools.fault.take() {
             env.failure.get_or_insert(Failure::of_store(fault.in_task(env.task)));
         }
@@ -91,6 +92,7 @@ impl Task {
         let latest = mem::replace(&mut self.env.stream_time, scene.stream_time);
         (self.env.origin, self.env.provenance, self.env.stage) =
             (scene.origin, scene.provenance, stage);
+        self.env.tools.floors.key_hash = scene.key_hash;
         let _span = self.env.provenance.span.clone().map(tracing::Span::entered);
         self.env.sample_held_up();
         let deliver = |task: &mut Self| {

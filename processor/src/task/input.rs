@@ -11,6 +11,7 @@ use millbeck_stores::{TaskState, WARM_RECORDS};
 
 use super::upstream::Upstream;
 use crate::flow::dead_letter::Original;
+use crate::flow::graph::SourcePlan;
 use crate::flow::{Env, Flow, Halted, Reader};
 use crate::placement::Sample;
 
@@ -39,12 +40,16 @@ pub(crate) struct Input {
     /// What is known of how far the partition's writers have got.
     pub upstream: Upstream,
     reader: Box<dyn Reader>,
+    /// How many bytes at the end of a key have no say in its partition.
+    unhashed_tail: usize,
     fetched: Fetched,
     /// The index in `fetched` of the next record to decode.
     cursor: usize,
     /// The offset and timestamp of the record that `reader` holds.
     head: Option<(i64, Timestamp)>,
     head_bytes: usize,
+    /// The hash of the head's key, if the task needs that to find the key's time before a rescale.
+    head_key_hash: Option<u32>,
     /// The head as it was read, if a dead letter or an error may need it.
     original: Option<Arc<Original>>,
     /// `Some` if the head is in the sample whose keys are checked.
@@ -66,15 +71,17 @@ pub(crate) enum Wait {
 }
 
 impl Input {
-    pub fn new(source: usize, reader: Box<dyn Reader>, position: Position) -> Self {
+    pub fn new(source: &SourcePlan, position: Position) -> Self {
         Self {
-            source,
+            source: source.node,
             upstream: Upstream::default(),
-            reader,
+            reader: (source.new_reader)(),
+            unhashed_tail: source.unhashed_tail,
             fetched: Fetched::default(),
             cursor: 0,
             head: None,
             head_bytes: 0,
+            head_key_hash: None,
             original: None,
             sample: None,
             position,
@@ -141,6 +148,9 @@ impl Input {
         if offset >= self.position.offset {
             flow.env.origin = Some((index, offset));
             self.head_bytes = raw.key.map_or(0, <[u8]>::len) + raw.value.map_or(0, <[u8]>::len);
+            let floors = &flow.env.tools.floors;
+            self.head_key_hash = (raw.key.filter(|_| !floors.is_empty()))
+                .and_then(|key| floors.hash(&key[..key.len().saturating_sub(self.unhashed_tail)]));
             let settings = &flow.env.settings;
             if settings.dead_letter_topic.is_some() || settings.errors_quote_records {
                 self.original = Some(Arc::new(Original::new(flow.env.origin, &raw)));
@@ -178,6 +188,7 @@ impl Input {
     pub fn take_head(&mut self, env: &mut Env, index: usize) -> Option<Timestamp> {
         let (offset, timestamp) = self.head.take()?;
         (env.origin, env.provenance.bytes) = (Some((index, offset)), self.head_bytes);
+        env.tools.floors.key_hash = self.head_key_hash;
         if let Some(original) = self.original.take() {
             env.provenance.original = Some(original);
         }

@@ -39,13 +39,15 @@ pub use self::seal::CommitBatch;
 pub use self::time::{LookWanted, TimeReport, TimeStatus, WriterProgress, with_more_memos};
 pub use self::upstream::{Complete, InOrder, InputLook, PRODUCER_SLACK};
 use crate::access::{Access, GlobalState, Tools};
+pub use crate::floors::{Floor, KeyShare};
 use crate::flow::graph::{SourcePlan, SubTopology};
 use crate::flow::pipeline::{Loan, Pipeline};
 use crate::flow::stopwatch::Stopwatch;
 pub use crate::flow::time::OperatorClock;
 pub use crate::flow::{Counts, Failure};
 use crate::flow::{Env, Flow, Halted, Step};
-pub use crate::memos::{Memo, RESET_MEMO, Remembered};
+pub use crate::memos::names::RESET_MEMO;
+pub use crate::memos::{Memo, Remembered, highest, names as memo_names, spare_bytes};
 pub use crate::output::TopicOutput;
 use crate::placement::Sampler;
 pub use crate::placement::{Partitioners, Placements, is_repeatable, unrepeatable};
@@ -139,7 +141,7 @@ impl Task {
         start: Position,
         interleaved: bool,
     ) -> usize {
-        let mut input = Input::new(source.node, (source.new_reader)(), start);
+        let mut input = Input::new(source, start);
         input.upstream.interleaved = interleaved;
         self.inputs.push(input);
         let has_stores = !self.graph.stores.is_empty();
@@ -186,6 +188,7 @@ impl Task {
             }
             task.resume_ticks();
             task.find_nodes_behind_buffers();
+            task.resume_floors();
             task.deliver_changes(false)
         })?;
         self.reserve_time_memos()

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use millbeck_core::{TaskId, TopicPartition};
+use millbeck_processor::task::highest;
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::{CommittedOffset, Result, offsets};
+use crate::cluster::{CommittedOffset, Result, TopicInfo, offsets};
 use crate::config::Guarantee;
 use crate::state::StateContext;
 use crate::state::live_tasks::{Role, TaskView};
@@ -63,10 +64,19 @@ async fn of_unreplaced_topics(context: &StateContext, mut starts: Starts) -> Res
     if !names.is_empty() {
         let found = context.app.cluster.describe(Vec::from_iter(names)).await?;
         let known = context.app.topics.borrow().clone();
-        let ids = |topic: &str| found.get(topic).zip(known.info(topic));
-        starts.retain(|at, _| ids(&at.topic).is_some_and(|(now, known)| now.may_be(known.id)));
+        retain_unreplaced(&mut starts, &found, |topic| known.info(topic).map(|it| it.id));
     }
     Ok(starts)
+}
+
+/// Keeps the topics that have been `found` with the id by which this instance knows them.
+fn retain_unreplaced(
+    starts: &mut Starts,
+    found: &BTreeMap<String, TopicInfo>,
+    known_id: impl Fn(&str) -> Option<u128>,
+) {
+    let ids = |topic: &str| found.get(topic).zip(known_id(topic));
+    starts.retain(|at, _| ids(&at.topic).is_some_and(|(now, known)| now.may_be(known)));
 }
 
 /// For each partition, the lower of its `latest` committed offset and the one seen at least `age` ago. With
@@ -104,8 +114,7 @@ async fn processed(context: &StateContext, tasks: &[TaskId]) -> Result<Starts> {
 }
 
 fn kept_from(committed: &CommittedOffset) -> Option<i64> {
-    let memo = offsets::memos(committed).into_iter().find(|(name, _)| **name == *KEEP_FROM_MEMO);
-    memo.map(|(_, offset)| offset.min(committed.offset))
+    highest(&offsets::memos(committed), KEEP_FROM_MEMO).map(|offset| offset.min(committed.offset))
 }
 
 /// For the changelogs of `tasks` that allow deletion, the offset before which every record has expired.
@@ -134,4 +143,14 @@ async fn an_offset_is_purged_to_only_once_it_has_lasted() {
         sleep(Duration::from_secs(1)).await;
     }
     assert_eq!(purged, [None, None, Some(50), Some(81), Some(150)]);
+}
+
+#[test]
+fn a_topic_that_has_been_replaced_or_is_being_replaced_is_not_purged() {
+    let names = ["deleted", "replaced", "same"];
+    let mut starts = Starts::from(names.map(|name| (TopicPartition::new(name, 0), 50)));
+    let found = [("replaced", 2), ("same", 1)];
+    let found = found.map(|(name, id)| (name.into(), TopicInfo { id, partitions: 1, replicas: 1 }));
+    retain_unreplaced(&mut starts, &found.into(), |_| Some(1));
+    assert_eq!(starts, [(TopicPartition::new("same", 0), 50)].into());
 }

@@ -24,6 +24,9 @@ pub(crate) struct Wiring {
     pub partitioners: BTreeMap<String, Option<String>>,
     /// The user's topics that the application both writes and reads.
     pub loops: BTreeSet<String>,
+    /// The numbers of the sub-topologies on whose time no result depends.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub timeless: BTreeSet<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +73,7 @@ impl Wiring {
                 wiring.loops.insert(topic.clone());
             }
         }
+        wiring.timeless = (0..subs.len()).filter(|&sub| !subs[sub].timing.minds_time).collect();
         wiring
     }
 }

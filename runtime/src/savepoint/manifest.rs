@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::{Context as _, bail, ensure};
 use millbeck_core::partitioner::Partitioner;
 use millbeck_core::{Error, ErrorKind, OtherFormat, Timestamp, TopicPartition, read_versioned};
 use millbeck_processor::task::Remembered;
@@ -18,6 +19,8 @@ pub(super) const FORMAT_VERSION: u32 = 1;
 const NAME: &str = "manifest.jsonl";
 /// Room for the offsets of some 50,000 partitions, if each has all the metadata that a broker allows.
 const MAX_BYTES: u64 = 256 << 20;
+/// The most partitions that all topics can have together. Planning takes memory and time for each.
+pub(super) const MAX_PARTITIONS: u32 = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -124,6 +127,14 @@ impl Manifest {
         self.wiring.as_ref()?.repartitions.get(name)
     }
 
+    /// Whether `topic` is an internal topic that the tasks of this sub-topology write.
+    pub fn is_written_by(&self, topic: &Topic, sub_topology: usize) -> bool {
+        match self.repartition(topic) {
+            Some(repartition) => repartition.writers.contains(&sub_topology),
+            None => topic.role == Role::Changelog && topic.sub_topology == sub_topology,
+        }
+    }
+
     /// The partitioner of a sub-topology's inputs, unless they have a custom one or different ones. For a topic of
     /// the user's, the setting in `config` overrides the application's.
     pub fn partitioner(&self, sub_topology: usize, config: &Config) -> Option<Partitioner> {
@@ -177,18 +188,24 @@ impl Manifest {
         })
     }
 
-    fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        let line_end = bytes.iter().position(|&byte| byte == b'\n').unwrap_or(bytes.len());
-        let (body, checksum) = bytes.split_at(line_end);
-        let checksum: Checksum = serde_json::from_slice(checksum)?;
-        anyhow::ensure!(crc32fast::hash(body) == checksum.crc32, "its checksum is wrong");
-        let manifest: Self = read_versioned(body, FORMAT_VERSION)?;
-        let prefix = format!("{}-", manifest.application_id);
+    /// The checksum leaves out what an editor or a transfer as text may change: a byte order mark, and line ends.
+    pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        let text = str::from_utf8(bytes).context("it is not UTF-8")?;
+        let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']).map(str::trim_ascii);
+        let [body, checksum] = Vec::from_iter(lines.filter(|it| !it.is_empty()).take(3))[..] else {
+            bail!("it should have two lines, as when it was written");
+        };
+        let checksum: Checksum = serde_json::from_str(checksum)?;
+        ensure!(crc32fast::hash(body.as_bytes()) == checksum.crc32, "its checksum is wrong");
+        let manifest: Self = read_versioned(body.as_bytes(), FORMAT_VERSION)?;
+        let (prefix, mut partitions) = (format!("{}-", manifest.application_id), 0_u32);
         for topic in &manifest.topics {
+            partitions = partitions.saturating_add(topic.partitions);
             let offsets = if topic.is_read() { topic.partitions as usize } else { 0 };
             let is_named_well = topic.role == Role::Input || topic.name.starts_with(&prefix);
-            let fits = is_named_well && topic.partitions > 0 && topic.offsets.len() == offsets;
-            anyhow::ensure!(fits, "it describes the topic {:?} wrongly", topic.name);
+            let is_sized_well = topic.partitions > 0 && partitions <= MAX_PARTITIONS;
+            let fits = is_named_well && is_sized_well && topic.offsets.len() == offsets;
+            ensure!(fits, "it describes the topic {:?} wrongly", topic.name);
         }
         Ok(manifest)
     }

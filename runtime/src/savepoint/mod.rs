@@ -25,6 +25,8 @@ pub use object_store;
 
 pub use self::contents::{Contents, SavedInput, SavedTopic, UnsavedStore};
 use self::manifest::Manifest;
+#[cfg(feature = "harness")]
+pub(crate) use self::restore::fuzz;
 pub use self::restore::{OffsetMove, Restore, RestorePlan, RestoredTopic};
 pub use self::seed::Seed;
 pub use self::storage::Location;

@@ -120,21 +120,28 @@ impl<'a> LoadedPart<'a> {
 
     /// The part's records, but for those of a repartition topic that had been processed by the time of the cut.
     pub fn records(&self) -> impl Iterator<Item = Result<(Origin, RawRecord<'_>)>> {
-        let (manifest, mut rest) = (&*self.savepoint.manifest, Bytes(&self.plain));
-        let next = move || {
-            let record = (!rest.0.is_empty()).then(|| rest.record(manifest))?;
-            Some(record.map_err(|cause| {
-                rest.0 = &[];
-                damaged(&self.savepoint.location, &self.name, cause)
-            }))
-        };
-        let is_processed = |origin: &Origin| {
-            let topic = &manifest.topics[origin.topic];
-            topic.role == Role::Repartition
-                && topic.offset(origin.partition).is_some_and(|it| origin.offset < it.offset)
-        };
-        std::iter::from_fn(next).filter(move |it| !it.as_ref().is_ok_and(|it| is_processed(&it.0)))
+        let Savepoint { location, manifest } = self.savepoint;
+        decode(manifest, &self.plain)
+            .map(|it| it.map_err(|cause| damaged(location, &self.name, cause)))
     }
+}
+
+/// The records to restore from a decompressed part. An error ends them.
+pub(super) fn decode<'a>(
+    manifest: &'a Manifest,
+    plain: &'a [u8],
+) -> impl Iterator<Item = anyhow::Result<(Origin, RawRecord<'a>)>> {
+    let mut rest = Bytes(plain);
+    let next = move || {
+        let record = (!rest.0.is_empty()).then(|| rest.record(manifest))?;
+        Some(record.inspect_err(|_| rest.0 = &[]))
+    };
+    let is_processed = |origin: &Origin| {
+        let topic = &manifest.topics[origin.topic];
+        topic.role == Role::Repartition
+            && topic.offset(origin.partition).is_some_and(|it| origin.offset < it.offset)
+    };
+    std::iter::from_fn(next).filter(move |it| !it.as_ref().is_ok_and(|it| is_processed(&it.0)))
 }
 
 /// The bytes of a part that have yet to be decoded.

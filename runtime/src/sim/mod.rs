@@ -27,6 +27,7 @@ pub use crate::cluster::offsets::fuzz_offset_metadata;
 pub use crate::config::fuzz::fuzz_properties;
 pub use crate::group::fuzz::fuzz_control_records;
 pub use crate::query::fuzz::fuzz_query;
+pub use crate::savepoint::fuzz::fuzz_savepoint;
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

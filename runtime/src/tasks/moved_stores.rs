@@ -17,19 +17,15 @@ use std::sync::Arc;
 use millbeck_core::partitioner::hash_key;
 use millbeck_core::{TaskId, TopicPartition};
 use millbeck_processor::task::Remembered;
+use millbeck_processor::task::memo_names::{CARRIED, Scope};
 use tokio::sync::OnceCell;
 
 use crate::cluster::{CommittedOffset, Result, offsets};
-use crate::group::losses::changelogs::END_MEMO;
 use crate::group::losses::topics::{ID_MEMO, id_memo};
 use crate::topics::{AppContext, Topics};
 
-/// The prefix of a carried memo's name.
-pub(crate) const CARRIED: &str = "~>";
 /// The prefix of the memo that counts a store's moves. The hash of its changelog's name follows.
 const MOVES: &str = "~m";
-/// The prefixes of the memos that are about a task's inputs and outputs, rather than its operators.
-const OF_THE_TASK: [&str; 7] = ["millbeck.", "~w", "~h", "~n", "~u", END_MEMO, CARRIED];
 
 /// The name of the memo that counts the moves of the store with this changelog.
 pub(crate) fn moves_memo(changelog: &str) -> Arc<str> {
@@ -39,8 +35,7 @@ pub(crate) fn moves_memo(changelog: &str) -> Arc<str> {
 type Memo = (Arc<str>, i64);
 
 fn of_operators(memos: &[Memo]) -> Remembered {
-    let is_of_task = |name: &str| OF_THE_TASK.iter().any(|prefix| name.starts_with(prefix));
-    memos.iter().filter(|(name, _)| !is_of_task(name)).cloned().collect()
+    memos.iter().filter(|(name, _)| Scope::of(name) == Scope::Operator).cloned().collect()
 }
 
 /// The carried memos among `memos`, under their own names.

@@ -11,6 +11,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use millbeck_core::{Error, ErrorKind, TaskId, TopicPartition};
+use millbeck_processor::task::memo_names::HELD_SINCE;
 use millbeck_processor::task::{Position, RESET_MEMO, Remembered};
 use millbeck_processor::topology::OffsetReset;
 use millbeck_stores::{Log, Mark, TaskState};
@@ -29,10 +30,6 @@ use crate::topics::AppContext;
 /// that have arrived meanwhile.
 pub(crate) type Latest = HashMap<TopicPartition, (i64, Option<i64>)>;
 
-/// The name of a memo (a named number in the offsets' metadata) for tasks that have stores without a
-/// changelog. The value is the time since which the task has run on the instance that holds those stores.
-const HELD_SINCE_MEMO: &str = "millbeck.held-since";
-
 #[derive(Clone, Copy)]
 struct HeldSince {
     since: i64,
@@ -46,7 +43,7 @@ fn unlogged_marks(state: &TaskState) -> impl Iterator<Item = &Mark> {
 /// The memo that a task commits after its takeover, from which other instances can tell that their copies
 /// of its stores without a changelog are stale. `None` if the task has no such store.
 pub(crate) fn held_since_memo(state: &TaskState) -> Option<(Arc<str>, i64)> {
-    unlogged_marks(state).next().map(|mark| (HELD_SINCE_MEMO.into(), mark.as_of))
+    unlogged_marks(state).next().map(|mark| (HELD_SINCE.into(), mark.as_of))
 }
 
 /// Passes on a `loss` that was inferred from a `committed` offset, unless that offset has moved since. If
@@ -214,7 +211,7 @@ impl Takeover<'_> {
     /// the task has run elsewhere meanwhile, the result is a new time, later than the committed one.
     fn held_since(&self, starts: &[Start]) -> HeldSince {
         let memos = starts.iter().flat_map(|start| &start.memos);
-        let committed = memos.filter(|it| *it.0 == *HELD_SINCE_MEMO).map(|it| it.1).max();
+        let committed = memos.filter(|it| *it.0 == *HELD_SINCE).map(|it| it.1).max();
         let saved = unlogged_marks(self.restore.state).map(|mark| mark.as_of);
         let own = saved.filter(|&since| Some(since) >= committed).min();
         let now = self.restore.context.app.now().as_millis();

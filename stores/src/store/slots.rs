@@ -106,6 +106,11 @@ impl ByteStore {
         }
     }
 
+    /// Counts a write that the store's owner has dropped as expired.
+    pub fn count_expired_write(&mut self) {
+        self.expired_writes.0 += 1;
+    }
+
     /// The number of writes dropped as expired since the last call.
     pub fn take_expired_writes(&mut self) -> u64 {
         let (all, taken) = &mut self.expired_writes;

@@ -13,7 +13,7 @@ use millbeck_stores::{
 pub type Target = fn(&[u8]);
 
 /// By the names of their folders in `seeds`.
-pub const TARGETS: [(&str, Target); 7] = [
+pub const TARGETS: [(&str, Target); 8] = [
     ("batches", millbeck_wire::fuzz::batches),
     ("responses", millbeck_wire::fuzz::responses),
     ("formats", formats),
@@ -21,6 +21,7 @@ pub const TARGETS: [(&str, Target); 7] = [
     ("control", sim::fuzz_control_records),
     ("properties", sim::fuzz_properties),
     ("query", query),
+    ("savepoint", |bytes| _ = sim::fuzz_savepoint(bytes)),
 ];
 
 fn layouts() -> [Layout; 9] {
@@ -120,4 +121,17 @@ fn every_seed_passes_whole_and_cut_short() {
         assert!(!seeds.is_empty(), "{name} has no seed");
         seeds.iter().for_each(|seed| (0..=seed.len()).for_each(|end| target(&seed[..end])));
     }
+}
+
+#[test]
+fn a_savepoint_with_any_byte_changed_is_planned_or_refused() {
+    let seed = include_bytes!("../seeds/savepoint/windows");
+    assert_eq!(sim::fuzz_savepoint(seed), 2);
+    let mut outcomes = [0; 3];
+    for at in 0..seed.len() {
+        let byte = [seed[at] ^ 1, b'0', b'9', 0xff][at % 4];
+        outcomes[sim::fuzz_savepoint(&[&seed[..at], &[byte], &seed[at + 1..]].concat())] += 1;
+    }
+    // Much of the damage must get past the manifest's parser, or this would test little else.
+    assert!(outcomes.iter().all(|&count| count > 10), "{outcomes:?}");
 }

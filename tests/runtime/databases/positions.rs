@@ -25,6 +25,10 @@ async fn refusal(bed: &Bed, topology: &Topology, ledger: &Ledger) -> Error {
     error
 }
 
+fn advised_position(error: &impl ToString) -> String {
+    error.to_string().split([' ', '.']).find(|word| word.starts_with("v1:")).unwrap().into()
+}
+
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn a_database_that_goes_back_is_given_its_results_again_though_no_input_comes() {
@@ -90,8 +94,7 @@ async fn a_position_that_is_lost_damaged_or_ahead_is_refused_and_the_advice_mend
         assert_mentions(&refusal(&bed, &topology, &ledger).await, &[complaint]);
     }
 
-    let advised = lost.split([' ', '.']).find(|word| word.starts_with("v1:")).unwrap();
-    ledger.state().tables.positions.insert(0, advised.into());
+    ledger.state().tables.positions.insert(0, advised_position(&lost));
     bed.produce_keys(&input, 1, 5).await;
     finish(bed.start(&topology).await).await;
     assert_counted(&ledger, 1, 10);
@@ -160,6 +163,72 @@ async fn a_database_that_is_ahead_of_a_savepoint_gets_nothing_until_it_has_gone_
     // The two new partitions have no position, and must not write either.
     assert_mentions(&refusal(&bed, &topology, &ledger).await, &["an earlier topic"]);
     ledger.state().tables = backup;
+    finish(bed.start(&topology).await).await;
+    assert_counted(&ledger, 20, 10);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn after_a_restore_an_empty_database_is_refused_at_every_start_and_after_further_restores() {
+    let (bed, ledger, wrong) = (Bed::kafka(), Ledger::default(), Ledger::default());
+    let ((input, _), topology) = (bed.in_and_out(2).await, counting_into(&bed, books(), &ledger));
+    let refuses_the_wrong_database = async || {
+        let error = refusal(&bed, &counting_into(&bed, books(), &wrong), &wrong).await;
+        assert_mentions(&error, &["has no position", "the right database", "accept.loss.in="]);
+    };
+    let restore_anew = async || restore(&bed, &save(&bed).await, Restore::new()).await.unwrap();
+    bed.produce_keys(&input, 6, 5).await;
+    finish(bed.start(&topology).await).await;
+
+    // The second savepoint is from before the sink has reached its database again.
+    restore_anew().await;
+    restore_anew().await;
+    refuses_the_wrong_database().await;
+
+    // From here on the sink's topic is empty, and only the database has the earlier results.
+    let (before, application) = (ledger.state().writes.len(), bed.start(&topology).await);
+    until(async || ledger.state().writes.len() >= before + 2).await;
+    finish(application).await;
+    refuses_the_wrong_database().await;
+    restore_anew().await;
+    refuses_the_wrong_database().await;
+
+    bed.produce_keys(&input, 6, 5).await;
+    finish(bed.start(&topology).await).await;
+    assert_counted(&ledger, 6, 10);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn an_empty_database_is_taken_by_a_clone_or_with_consent() {
+    let (bed, ledger) = (Bed::kafka(), Ledger::default());
+    let (_, topology, savepoint) = with_results_under_way(&bed, &ledger).await;
+    let later_counts = (0..20).map(|key| (format!("k{key}"), Vec::from_iter(6..=10))).collect();
+
+    let (clone, own) = (bed.sibling(), Ledger::default());
+    restore(&clone, &savepoint, Restore::new()).await.unwrap();
+    finish(clone.start(&counting_into(&bed, books(), &own)).await).await;
+    assert_eq!(own.by_key(), later_counts);
+
+    restore(&bed, &savepoint, Restore::new()).await.unwrap();
+    ledger.state().tables = Tables::default();
+    finish(bed.start_with(&topology, |it| it.set("accept.loss.in", bed.name(SINK_TOPIC))).await)
+        .await;
+    assert_eq!(ledger.by_key(), later_counts);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn going_back_without_a_backup_takes_the_position_that_the_error_gives() {
+    let (bed, ledger) = (Bed::kafka(), Ledger::default());
+    let (_, topology, savepoint) = with_results_under_way(&bed, &ledger).await;
+    finish(bed.start(&topology).await).await;
+    restore(&bed, &savepoint, Restore::new()).await.unwrap();
+
+    let error = refusal(&bed, &topology, &ledger).await;
+    assert_mentions(&error, &["will be produced again", "for partition 0"]);
+    ledger.state().tables.rows.retain(|&(_, count)| count <= 5);
+    ledger.state().tables.positions.insert(0, advised_position(&error));
     finish(bed.start(&topology).await).await;
     assert_counted(&ledger, 20, 10);
 }

@@ -67,6 +67,37 @@ async fn a_change_of_any_byte_or_length_is_noticed() {
 }
 
 #[tokio::test]
+async fn a_manifest_reads_alike_once_an_editor_or_a_transfer_has_saved_it_as_text() {
+    let directory = tempfile::tempdir().unwrap();
+    let copy = fixture(directory.path(), str::to_owned);
+    let (clean, expected) =
+        (fs::read_to_string(copy.join(FILES[0])).unwrap(), inspect(&copy).await.unwrap());
+    let windows = clean.replace('\n', "\r\n");
+    for text in [
+        format!("\u{feff}{clean}"),
+        format!("\u{feff}{windows}"),
+        windows,
+        clean.replace('\n', "\r"),
+        format!("\n{}", clean.replace('\n', " \n\n")),
+        clean.trim_end().into(),
+    ] {
+        fs::write(copy.join(FILES[0]), &text).unwrap();
+        assert_eq!(inspect(&copy).await.unwrap(), expected, "{text:?}");
+    }
+    let wide = "\u{feff}".encode_utf16().chain(clean.encode_utf16()).flat_map(u16::to_le_bytes);
+    fs::write(copy.join(FILES[0]), Vec::from_iter(wide)).unwrap();
+    assert_mentions(&inspect(&copy).await.unwrap_err(), &["not UTF-8"]);
+}
+
+#[tokio::test]
+async fn a_manifest_with_an_absurd_partition_count_is_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    let edit = |text: &str| text.replacen(r#""partitions":1"#, r#""partitions":4000000000"#, 1);
+    let error = inspect(&fixture(directory.path(), edit)).await.unwrap_err();
+    assert_mentions(&error, &["fixture-counts-changelog", "wrongly"]);
+}
+
+#[tokio::test]
 #[ignore = "needs Kafka"]
 async fn the_fixture_restores_and_a_damaged_copy_changes_nothing() {
     let bed = Bed::kafka();

@@ -3,6 +3,7 @@
 mod cuts;
 mod files;
 mod interruptions;
+mod late_records;
 mod ledger;
 mod rescaling;
 #[cfg(feature = "object-store")]

@@ -117,7 +117,13 @@ async fn a_slow_tasks_window_stays_open_when_it_is_merged_with_a_fast_task() {
         &restore(&bed, &savepoint, Restore::new().partitions(6)).await.unwrap_err(),
         &["no input has 6"],
     );
+    let absurd = restore(&bed, &savepoint, Restore::new().partitions(u32::MAX)).await;
+    assert_mentions(&absurd.unwrap_err(), &["too many"]);
     bed.broker().grow_topic(&input, 6).await;
+    // A task could not call this function, to tell which old task a window's key was in.
+    let by_function = Restore::new().partitions(6).record_key("counts", |key| Ok(key.to_vec()));
+    let refusal = restore(&bed, &savepoint, by_function).await.unwrap_err();
+    assert_mentions(&refusal, &["the store \"counts\"", "different times", "a multiple"]);
     restore(&bed, &savepoint, Restore::new().partitions(6)).await.unwrap();
     // The second record was late in its old task, and so it stays.
     bed.produce(&input, [raw(&slow, "", 22_000), raw(&slow, "", 1000), raw(&fast, "", 9_000_001)])

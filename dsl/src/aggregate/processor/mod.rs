@@ -144,9 +144,9 @@ impl<K: Data, V: Data, A: Data> Aggregator<K, V, A> {
         panes: Windows<K, Timestamped<A>>,
         record: &Record<K, V>,
         hops: Hops,
-        clock: Timestamp,
+        (clock, closed_to): (Timestamp, Millis),
     ) -> Result<bool> {
-        let (moment, closed_to) = (time(record.timestamp), time(clock) - self.windowing.delay());
+        let moment = time(record.timestamp);
         if moment < closed_to {
             let closed = hops.holding(moment).take_while(|&(_, end)| end <= closed_to);
             let missed = closed.map(|_| ctx.count_drop(DropReason::Late)).count();
@@ -293,8 +293,10 @@ impl<K: Data, V: Data, A: Data> Processor for Aggregator<K, V, A> {
             ctx.count_drop(reason);
             return Ok(());
         }
-        let clock = ctx.observe(self.clocks[self.fold.inputs.1(&record.value)], record.timestamp);
-        let closed_to = time(clock) - self.windowing.delay();
+        let own = self.clocks[self.fold.inputs.1(&record.value)];
+        let clock = ctx.observe(own, record.timestamp);
+        let closed_to =
+            time(ctx.time_for_key(own, &*self.keys, &record.key)?) - self.windowing.delay();
         // Closed windows are emitted before the record is stored, because the write could expire them.
         self.emit_closed(ctx, clock, &record.headers)?;
         let taken = match (self.aggregates, &self.windowing.shape) {
@@ -306,7 +308,7 @@ impl<K: Data, V: Data, A: Data> Processor for Aggregator<K, V, A> {
                 closed_to,
             )?,
             (AggregateStore::Windows(panes), &Shape::Paned(hops)) => {
-                self.add_to_pane(ctx, panes, &record, hops, clock)?
+                self.add_to_pane(ctx, panes, &record, hops, (clock, closed_to))?
             }
             (AggregateStore::Windows(windows), Shape::Custom(rule)) => {
                 let own = windows_at(&**rule, record.timestamp)?;

@@ -91,11 +91,21 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
     }
 
     /// Opens a cursor over all the partners of `record`.
-    fn pairing_of(&self, record: Record<K, Side<L, R>>) -> Result<Pairing<K, L, R>> {
+    fn pairing_of(
+        &self,
+        ctx: &mut Context<'_, Self>,
+        record: Record<K, Side<L, R>>,
+    ) -> Result<Pairing<K, L, R>> {
         let (key, times) = (encoded(&self.serdes.0, &record.key)?, self.span_of(&record));
         let partners = match record.value {
-            Side::Left(_) => Side::Right(self.stores.1.cursor_of(&key, times)),
-            Side::Right(_) => Side::Left(self.stores.0.cursor_of(&key, times)),
+            Side::Left(_) => {
+                let times = ctx.store(self.stores.1).unexpired(&record.key, times)?;
+                Side::Right(self.stores.1.cursor_of(&key, times))
+            }
+            Side::Right(_) => {
+                let times = ctx.store(self.stores.0).unexpired(&record.key, times)?;
+                Side::Left(self.stores.0.cursor_of(&key, times))
+            }
         };
         Ok(Pairing { record, partners })
     }
@@ -112,7 +122,8 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
             Side::Right(_) => ctx.store(self.stores.1).fetch(key, timestamp)?.is_some(),
         };
         let identity = self.identity_of(key, record.value.is_left())?;
-        let (mut pairing, mut slice, mut done) = (self.pairing_of(record)?, Slice::new(ctx), 0);
+        let (mut pairing, mut slice, mut done) =
+            (self.pairing_of(ctx, record)?, Slice::new(ctx), 0);
         // A record that was too late to be stored could not be found again after a restart, so all its
         // partners are joined now.
         while slice.take(ctx) || !is_stored {
@@ -178,7 +189,7 @@ impl<K: Data, L: Data, R: Data, J: Data> StreamJoin<K, L, R, J> {
                 .map(|(key, it)| (key, Side::Right(it)))
         };
         let Some((key, value)) = found else { return Ok(None) };
-        let mut pairing = self.pairing_of(Record::new(key, value, timestamp))?;
+        let mut pairing = self.pairing_of(ctx, Record::new(key, value, timestamp))?;
         (0..done).try_for_each(|_| pairing.next(ctx).map(drop))?;
         Ok(Some(pairing))
     }

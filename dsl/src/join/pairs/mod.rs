@@ -187,7 +187,10 @@ impl<K: Data, L: Data, R: Data, J: Data> Processor for StreamJoin<K, L, R, J> {
             ctx.count_drop(if null_value { DropReason::NullValue } else { DropReason::NullKey });
             return Ok(());
         }
-        if moment >= now && self.is_scan_due(ctx, left, now) {
+        let own_time =
+            self.unmatched.as_ref().map(|it| ctx.time_for_key(it.clock, &*self.serdes.0, key));
+        let own_time = own_time.transpose()?.map_or(now, time);
+        if moment >= own_time && self.is_scan_due(ctx, left, now) {
             self.emit_unmatched(ctx, headers)?;
         }
 
@@ -205,7 +208,7 @@ impl<K: Data, L: Data, R: Data, J: Data> Processor for StreamJoin<K, L, R, J> {
         }
         // Java's fault is to leave the grace period out when it decides whether a new record should wait.
         let forgone = if self.windows.repeats_java_faults { self.windows.grace } else { 0 };
-        match self.unmatched.as_ref().filter(|_| self.is_open(moment - forgone, left, now)) {
+        match self.unmatched.as_ref().filter(|_| self.is_open(moment - forgone, left, own_time)) {
             Some(unmatched) => {
                 unmatched.add(ctx, *timestamp, &encoded(&self.serdes.0, key)?, value)
             }

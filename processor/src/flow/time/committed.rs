@@ -7,36 +7,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use millbeck_core::partitioner::hash_key;
 use millbeck_core::{CLOCK_TOLERANCE, Timestamp};
 
 use super::clock::EventClock;
 use super::{NodeClock, OperatorClock};
 use crate::flow::Env;
-
-/// The kinds of memo that have a short name: a letter for the kind, and a hash of the name of the clock,
-/// store or topic. The metadata has no room for the full names.
-#[derive(Clone, Copy)]
-#[repr(u8)]
-pub(crate) enum Kind {
-    /// The highest timestamp that a clock has seen, if its time is earlier.
-    Seen = b's',
-    /// The time from which a store's retention counts back.
-    StoreTime = b'r',
-    /// How far in time the output to a repartition topic has got.
-    Watermark = b'w',
-    /// The earliest timestamp that waits in a buffer on the way to that topic.
-    Hold = b'h',
-    /// How many records have been written to that topic.
-    Written = b'n',
-    /// A watermark of an input that holds from some offset on. A space and that offset follow the name.
-    FutureWatermark = b'u',
-}
-
-/// The memo's name for this kind of fact about the clock, store or topic `name`.
-pub(crate) fn short_name(kind: Kind, name: &str) -> String {
-    format!("~{}{:08x}", char::from(kind as u8), hash_key(name.as_bytes()))
-}
+use crate::memos::names::{Kind, short_name};
 
 impl Env {
     /// Whether a time is so far ahead of the wall clock that it must come from a record with a wrong

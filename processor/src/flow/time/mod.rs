@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use millbeck_core::Timestamp;
-use millbeck_stores::Now;
+use millbeck_stores::{Layout, Now};
 
 use self::clock::EventClock;
 use self::marks::{NodeTime, Sighting};
@@ -122,15 +122,25 @@ impl Env {
         if self.settings.trusts_future_timestamps { Timestamp::MAX } else { self.now }
     }
 
+    /// The stream time of the current work. For a record, that is no earlier than its key had reached before a
+    /// rescale.
+    #[inline]
+    fn current_stream_time(&self) -> Option<Timestamp> {
+        match self.tools.floors.stream_time() {
+            None => self.stream_time,
+            floor => self.stream_time.max(floor),
+        }
+    }
+
     #[inline]
     pub fn clocks(&self) -> Now {
-        Now { stream: self.stream_time, seen: self.time.stream.seen(), wall: self.now }
+        Now { stream: self.current_stream_time(), seen: self.time.stream.seen(), wall: self.now }
     }
 
     /// Stream time as processors see it. After the first record it is never `None`: it is the Unix epoch until
     /// it is known.
     pub fn told_stream_time(&self) -> Option<Timestamp> {
-        self.stream_time.or(self.time.has_records.then_some(Timestamp::EPOCH))
+        self.current_stream_time().or(self.time.has_records.then_some(Timestamp::EPOCH))
     }
 
     /// Shows the stream-time clock the timestamp of the input record that is about to go downstream.
@@ -152,6 +162,18 @@ impl Flow<'_> {
         if self.env.time.follows_looks && timing.behind_user && timing.needs_watermark {
             let changed = timing.checks_timestamps && timestamp != self.env.provenance.timestamp;
             self.env.note_arrival_behind_user(self.node, timestamp, changed);
+        }
+    }
+
+    /// Makes a row that the record cache of `store` releases the record at hand, so that it meets the time that its key
+    /// had reached before a rescale.
+    #[inline]
+    pub fn note_cached_key(&mut self, store: usize, row_key: &[u8]) {
+        let (plan, floors) = (&self.graph.stores[store], &mut self.env.tools.floors);
+        if !floors.is_empty() {
+            let slot_key = plan.layout.retention().map(|_| Layout::user_key(row_key));
+            let placed = plan.placed_part(slot_key.as_deref().unwrap_or(row_key));
+            floors.key_hash = placed.and_then(|placed| floors.hash(placed));
         }
     }
 

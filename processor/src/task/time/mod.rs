@@ -23,9 +23,11 @@
 //! | [`order`] | Which input is next, and whether its record is in order |
 //! | [`watermarks`] | Carries the inputs' watermarks from node to node |
 //! | [`report`] | What a task commits about time, for its next run and for its readers |
+//! | [`floors`] | Keeps the times that its keys had in their old tasks, after a rescale |
 //! | [`punctuate`] | Punctuators, and the sweep for expired keys |
 //! | [`timers`] | When keyed timers are due |
 
+mod floors;
 mod order;
 mod punctuate;
 mod report;

@@ -14,24 +14,18 @@ use millbeck_core::{Error, ErrorKind, Timestamp, TopicPartition};
 use millbeck_stores::View;
 
 use crate::flow::time::clock::EventClock;
-use crate::flow::time::committed::{Kind, short_name};
 use crate::flow::time::marks::NodeTime;
 use crate::flow::time::{NodeClock, OperatorClock};
 use crate::flow::{Env, Failure, Halted};
+use crate::memos::names::{HELD_BY, Kind, STREAM_TIME, Scope, short_name};
 use crate::memos::{Remembered, as_many_as_fit, highest};
 use crate::punctuation::Clock;
 use crate::task::Task;
 
-/// The memo with the stream time. It is committed only if stream time can differ from the highest partition
-/// time.
-const STREAM_TIME: &str = "millbeck.time";
 /// A memo that is present while time has yet to catch up with the records: see [`TimeReport::waits`].
 const WAITS: &str = "millbeck.waits";
 /// A memo that is present once a user's processor has changed a timestamp.
 const RETIMED: &str = "millbeck.retimed";
-/// The prefix of the memo that names the partition which holds time back. The topic's name follows the
-/// prefix, and the memo's number is the partition.
-const HELD_BY: &str = "millbeck.held-by ";
 
 /// How far one task's output to one repartition topic has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,10 +94,7 @@ fn future_watermark_prefix(input: &TopicPartition, writers: u32) -> String {
 /// The `memos` of a commit batch with `more`, as far as there is room. The task's hints, on which no result
 /// depends, are the first to give way.
 pub fn with_more_memos(memos: &Remembered, more: Remembered) -> Remembered {
-    let is_hint = |(name, _): &(Arc<str>, i64)| {
-        name.starts_with(HELD_BY)
-            || name.as_bytes().starts_with(&[b'~', Kind::FutureWatermark as u8])
-    };
+    let is_hint = |(name, _): &(Arc<str>, i64)| Scope::of(name) == Scope::Hint;
     let (hints, needed): (Vec<_>, Vec<_>) = memos.iter().cloned().partition(is_hint);
     as_many_as_fit(needed.into_iter().chain(more).chain(hints))
 }
@@ -172,13 +163,16 @@ impl Task {
         let short = 2 * time.written.len() + store_times + held_clocks;
         let name = short_name(Kind::Seen, "");
         let own = [STREAM_TIME, WAITS, RETIMED].into_iter().filter(|_| time.follows_looks);
+        let floors = self.floor_memos();
         let names = own.chain(std::iter::repeat_n(&*name, short));
+        let names = names.chain(floors.iter().map(|(name, _)| &**name));
         Ok(self.env.memos.check_room(names).map_err(|cause| no_room(cause).in_task(self.id()))?)
     }
 
     /// Puts the clocks' times into their memos, and gives the other memos. The record caches must be empty.
     pub(in crate::task) fn report_time(&mut self) -> Result<Remembered, Halted> {
         let mut memos = self.report_output()?;
+        memos.extend(self.report_floors());
         let mut add = |name: String, time: Timestamp| memos.push((name.into(), time.as_millis()));
         let Env { time, memos: claimed, state, .. } = &mut self.env;
         for NodeClock { name, memo, clock, .. } in &time.clocks {

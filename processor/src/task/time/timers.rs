@@ -36,7 +36,12 @@ impl Task {
             };
             // `MAX` stands for a store with no timers.
             let from = self.env.state.stores[store].timers_from();
-            if let Some(time) = time.filter(|&time| from <= time && from < Timestamp::MAX) {
+            let mut due = time.filter(|&time| from <= time && from < Timestamp::MAX);
+            if own == clock && self.env.tools.overdue_timers.has_any(store) {
+                // The call's time is the timestamp of its writes, so it must be valid even if the task has none yet.
+                due = time.max(Some(Timestamp::EPOCH));
+            }
+            if let Some(time) = due {
                 self.env.timetable.put_off(Call { punctuator, node, time });
                 any = true;
             }

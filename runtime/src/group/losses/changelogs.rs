@@ -10,18 +10,15 @@ use std::ops::Range;
 use millbeck_core::partitioner::hash_key;
 use millbeck_core::{Error, ErrorKind, LogPosition, TopicPartition};
 use millbeck_processor::task::Remembered;
+use millbeck_processor::task::memo_names::CHANGELOG_END;
 
 use super::{accepting, ways_back};
 use crate::cluster::{Cluster, Ends, Result};
 use crate::topics::{AppContext, Topics};
 
-/// The prefix of the name of a memo that holds a changelog's end offset. The hash of the topic's id follows, and
-/// then a space and the leader epoch, if that is known.
-pub(crate) const END_MEMO: &str = "~e";
-
 /// The name, without a leader epoch, of the memo for the changelog with this topic id.
 pub(crate) fn memo_name(log_id: u128) -> String {
-    format!("{END_MEMO}{:08x}", hash_key(&log_id.to_be_bytes()))
+    format!("{CHANGELOG_END}{:08x}", hash_key(&log_id.to_be_bytes()))
 }
 
 /// The memos for a task whose changelogs have these `ends`.

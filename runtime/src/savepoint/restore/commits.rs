@@ -8,23 +8,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use millbeck_core::{Error, ErrorKind, TaskId, Timestamp, TopicPartition};
-use millbeck_processor::task::{Position, RESET_MEMO, Remembered, with_more_memos};
+use millbeck_processor::task::memo_names::{CARRIED, Scope};
+use millbeck_processor::task::{KeyShare, Position, RESET_MEMO, Remembered, with_more_memos};
 
+use super::census::Census;
 use super::counts::Counts;
+use super::floors::NewTask;
 use super::routes::Routes;
 use super::{Restore, merge};
 use crate::cluster::{CommittedOffset, Result, offsets};
-use crate::commit::purge::KEEP_FROM_MEMO;
-use crate::group::losses::changelogs::{self, END_MEMO};
+use crate::group::losses::changelogs;
 use crate::group::losses::topics::{self, ID_MEMO};
-use crate::savepoint::manifest::{Manifest, Role, Topic};
-use crate::tasks::database::Restored;
-use crate::tasks::moved_stores::{CARRIED, moves_memo};
+use crate::savepoint::manifest::{Manifest, Role};
+use crate::tasks::database::memos_after_restore;
+use crate::tasks::moved_stores::moves_memo;
 use crate::tasks::rescaled::Rescaled;
-
-/// The prefixes of the memos that are void after any restore: changelogs' ends, watermarks at offsets of
-/// repartition topics, who has held the task or its time, and the last reset.
-pub(super) const VOID: [&str; 4] = [END_MEMO, "~u", "millbeck.held-", RESET_MEMO];
 
 /// The position and the memos for each partition that is read, by its topic's index in the manifest and its number.
 /// The memos still name the topics as they were.
@@ -38,29 +36,20 @@ pub(super) struct NewTopics<'a> {
     pub ends: &'a [Vec<i64>],
 }
 
-/// If `topic` is a database sink's, the memos by which its tasks will know whether the database fits the savepoint.
-fn sink_memos(topic: &Topic) -> Option<Remembered> {
-    let mut memos = topic.offsets.iter().flatten().flat_map(offsets::memos);
-    let position = |partition| (topic.id, topic.offset(partition).map_or(0, |it| it.offset));
-    memos
-        .any(|(name, _)| *name == *KEEP_FROM_MEMO)
-        .then(|| Restored::at((0..topic.partitions).map(position)).memos())
-}
-
 impl Commits {
-    /// `records` has the number of records that each partition gets.
+    /// `is_clone` says that the savepoint is restored under another application id than its own.
     pub fn new(
         manifest: &Manifest,
-        counts: &Counts,
-        routes: &Routes,
+        (counts, routes, census): (&Counts, &Routes, &Census),
         options: &Restore,
-        records: &[Vec<i64>],
+        is_clone: bool,
     ) -> Result<Self> {
+        let records = &census.records;
         let mut commits = BTreeMap::new();
         for (index, topic) in manifest.topics.iter().enumerate().filter(|it| it.1.is_read()) {
             let sub = topic.sub_topology;
             let rescaled = counts.rescaled.get(&sub).copied();
-            let of_sink = sink_memos(topic);
+            let of_sink = memos_after_restore(topic.id, &topic.offsets, is_clone);
             let rescaled = rescaled.filter(|_| of_sink.is_none());
             if let Some(counts) = rescaled.filter(|_| records[index].iter().any(|&count| count > 0))
             {
@@ -85,9 +74,14 @@ impl Commits {
                     let sources = merge::sources(partition, counts);
                     position.partition_time = merge::partition_time(topic, &sources);
                     memos = merge::memos(manifest, sub, &sources, options)?;
-                    memos.push(Rescaled(routes.partitioners[&sub]).memo());
+                    let (partitioner, (old_count, partitions)) =
+                        (routes.partitioners[&sub], counts);
+                    memos.push(Rescaled(partitioner).memo());
+                    let keys = KeyShare { partitioner, partition, partitions };
+                    let task = NewTask { manifest, sub, keys, old_count, memos: &memos };
+                    memos.extend(task.floors(census, options)?);
                 }
-                memos.retain(|(name, _)| !VOID.iter().any(|void| name.starts_with(void)));
+                memos.retain(|(name, _)| Scope::of(name) > Scope::Run);
                 commits.insert((index, partition), (position, memos));
             }
         }
@@ -133,14 +127,10 @@ impl Commits {
         let mut encoded = Vec::new();
         for (&(index, partition), (position, saved)) in &self.0 {
             let sub = manifest.topics[index].sub_topology;
-            let is_written = |topic: &Topic| match manifest.repartition(topic) {
-                Some(repartition) => repartition.writers.contains(&sub),
-                None => topic.role == Role::Changelog && topic.sub_topology == sub,
-            };
             let mut memos = vec![(RESET_MEMO.into(), now.as_millis())];
             memos.extend(saved.iter().filter_map(rename));
             let mut ends = Remembered::new();
-            for (index, topic) in internal().filter(|it| is_written(it.1)) {
+            for (index, topic) in internal().filter(|it| manifest.is_written_by(it.1, sub)) {
                 memos.extend(Some(label(index)).filter(|label| !memos.contains(label)));
                 let end = new.ends[index].get(partition as usize).filter(|&&end| end > 0);
                 let end = end.filter(|_| topic.role == Role::Changelog);

@@ -10,7 +10,7 @@ use millbeck_core::{Error, ErrorKind};
 use super::Restore;
 use crate::cluster::{Result, TopicInfo};
 use crate::group::wiring::Wiring;
-use crate::savepoint::manifest::{Manifest, Role, Topic};
+use crate::savepoint::manifest::{MAX_PARTITIONS, Manifest, Role, Topic};
 
 pub(super) struct Counts {
     /// The partitions that each topic's records or keys are spread over, by its index in the manifest.
@@ -57,6 +57,10 @@ impl Counts {
         options: &Restore,
     ) -> Result<Self> {
         let (wanted, mut topics, mut inputs) = (options.partitions, Vec::new(), BTreeMap::new());
+        if let Some(wanted) = wanted.filter(|&wanted| wanted > MAX_PARTITIONS) {
+            return Err(refused(format!("{wanted} partitions are too many"))
+                .advise(format!("Give at most {MAX_PARTITIONS}")));
+        }
         let mut unknown = options.resized.clone();
         for topic in &manifest.topics {
             let (tasks, mut count) = (manifest.task_count(topic.sub_topology), topic.partitions);

@@ -3,28 +3,25 @@
 //!
 //! Times are in *memos*, the named numbers in a task's offsets' metadata, which `docs/formats.md` lists. Each clock
 //! starts at the earliest of the sources' times. So no window closes or expires, no timer fires, and no record is late,
-//! sooner than it would have been in its old task. A memo that has no such rule refuses the restore.
+//! sooner than it would have been in its old task. `floors` keeps the faster sources' times for their own keys. A memo
+//! that has no rule here refuses the restore.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
-use millbeck_core::partitioner::hash_key;
 use millbeck_core::{Timestamp, catch_panic};
+use millbeck_processor::task::memo_names::{CARRIED, Kind, STREAM_TIME, Scope, short_name};
 use millbeck_processor::task::{Remembered, TimeReport};
 
 use super::Restore;
-use super::commits::VOID;
 use super::counts::refused;
 use super::routes::KEEP_THE_COUNT;
 use crate::cluster::{Result, offsets};
 use crate::group::losses::topics::ID_MEMO;
 use crate::savepoint::manifest::{Manifest, Topic};
-use crate::tasks::moved_stores::CARRIED;
 use crate::tasks::rescaled::RESCALED_MEMO;
 
-const STREAM_TIME: &str = "millbeck.time";
-const SEEN: &str = "~s";
-const STORE_TIME: &str = "~r";
+pub(super) const CHOOSE_A_MULTIPLE: &str =
+    "Choose a multiple of the old partition count, with which no tasks are merged";
 
 /// How a memo's numbers in several tasks become one.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,15 +44,25 @@ enum Rule {
 /// The sources of a task. A key's old and new partition are remainders of one hash, so they agree modulo the
 /// greatest common divisor of the two counts.
 pub(super) fn sources(partition: u32, (before, after): (u32, u32)) -> Vec<u32> {
-    let (mut divisor, mut other) = (before, after);
-    while other > 0 {
-        (divisor, other) = (other, divisor % other);
-    }
+    let divisor = common_divisor(before, after);
     (0..before).filter(|old| old % divisor == partition % divisor).collect()
+}
+
+pub(super) fn common_divisor(mut one: u32, mut other: u32) -> u32 {
+    while other > 0 {
+        (one, other) = (other, one % other);
+    }
+    one
 }
 
 pub(super) fn partition_time(input: &Topic, sources: &[u32]) -> Option<Timestamp> {
     sources.iter().map(|&old| offsets::decode(input.offset(old)?).partition_time).min()?
+}
+
+/// The highest of the partition times with which a task that has these sources starts.
+pub(super) fn highest_seen(manifest: &Manifest, sub: usize, sources: &[u32]) -> Option<i64> {
+    let times = manifest.inputs_of(sub).map(|input| partition_time(input, sources));
+    times.max().flatten().map(Timestamp::as_millis)
 }
 
 /// Fails if the records under way in a repartition topic would be taken to be in order, and are not once several
@@ -81,32 +88,37 @@ pub(super) fn check_under_way(
         .advise("Let the application process them, and create another savepoint"))
 }
 
+fn is_store(name: &str, manifest: &Manifest, sub: usize) -> bool {
+    manifest.topology.stores().any(|store| store.0 == name && store.1 == sub)
+}
+
+/// What the DSL keeps in a memo that is named after a store, such as `time` for `totals.time2`.
+fn use_in_operator<'a>(name: &'a str, manifest: &Manifest, sub: usize) -> Option<&'a str> {
+    let (_, suffix) = name.rsplit_once('.').filter(|it| is_store(it.0, manifest, sub))?;
+    Some(suffix.trim_end_matches(|c: char| c.is_ascii_digit()))
+}
+
+/// Whether a memo has the time of one of the DSL's operators.
+pub(super) fn is_operators_time(name: &str, manifest: &Manifest, sub: usize) -> bool {
+    use_in_operator(name, manifest, sub) == Some("time")
+}
+
 fn rule(name: &str, manifest: &Manifest, sub: usize) -> Rule {
-    let made_anew = [ID_MEMO, CARRIED, SEEN, STORE_TIME, RESCALED_MEMO];
-    if VOID.iter().chain(&made_anew).any(|prefix| name.starts_with(prefix)) {
+    let times = [Kind::Seen, Kind::StoreTime, Kind::Floor].map(Kind::prefix);
+    let mut made_anew = [ID_MEMO, CARRIED, RESCALED_MEMO].into_iter().chain(times);
+    if Scope::of(name) <= Scope::Run || made_anew.any(|prefix| name.starts_with(prefix)) {
         return Rule::Omit;
     }
-    let is_store =
-        |it: &str| manifest.topology.stores().any(|store| store.0 == it && store.1 == sub);
-    let of_store = name.rsplit_once('.').filter(|it| is_store(it.0));
-    match (
-        name,
-        name.get(..2),
-        of_store.map(|it| it.1.trim_end_matches(|c: char| c.is_ascii_digit())),
-    ) {
+    match (name, name.get(..2), use_in_operator(name, manifest, sub)) {
         (STREAM_TIME, ..) | (_, Some("~w"), _) | (.., Some("time" | "look")) => Rule::Clock,
         ("millbeck.waits", ..) | (_, Some("~h"), _) => Rule::Lowest,
         // A punctuator may skip a tick, and must not repeat one.
         ("millbeck.ticked" | "millbeck.retimed", ..) => Rule::Highest,
         (_, Some("~n" | "~m"), _) | (.., Some("sequence")) => Rule::Highest,
         (_, Some("~g" | "~t" | "~k" | "~p"), _) => Rule::Unfinished,
-        _ if is_store(name) => Rule::Finals,
+        _ if is_store(name, manifest, sub) => Rule::Finals,
         _ => Rule::Users,
     }
-}
-
-fn short_name(prefix: &str, name: &str) -> Arc<str> {
-    format!("{prefix}{:08x}", hash_key(name.as_bytes())).into()
 }
 
 /// The memos of a task of the sub-topology `sub` that has these sources.
@@ -137,10 +149,14 @@ pub(super) fn memos(
             (_, Rule::Omit) => None,
             (_, Rule::Clock) => {
                 let (seen, time) =
-                    (short_name(SEEN, name), numbers.iter().copied().min().flatten());
-                let lowest_seen =
-                    tasks.iter().map(|it| it.get(&seen).max(it.get(name)).copied()).min().flatten();
-                merged.extend(lowest_seen.filter(|_| lowest_seen > time).map(|it| (seen, it)));
+                    (short_name(Kind::Seen, name), numbers.iter().copied().min().flatten());
+                let lowest_seen = tasks
+                    .iter()
+                    .map(|it| it.get(&*seen).max(it.get(name)).copied())
+                    .min()
+                    .flatten();
+                merged
+                    .extend(lowest_seen.filter(|_| lowest_seen > time).map(|it| (seen.into(), it)));
                 earliest.push(time.unwrap_or(i64::MIN));
                 // Without this memo, stream time would jump to the highest timestamp that has been seen.
                 time.or((**name == *STREAM_TIME).then_some(i64::MIN))
@@ -153,14 +169,13 @@ pub(super) fn memos(
         merged.extend(number.map(|number| (name.clone(), number)));
     }
     // Without a time of its own, a store would take that of its latest row, and expire the slower sources' windows.
-    let seen = manifest.inputs_of(sub).map(|input| partition_time(input, sources)).max().flatten();
-    earliest.push(seen.map_or(i64::MIN, Timestamp::as_millis));
+    earliest.push(highest_seen(manifest, sub, sources).unwrap_or(i64::MIN));
     let stores = manifest.topology.stores().filter(|it| it.1 == sub);
     for (store, ..) in stores.filter(|it| it.2.starts_with("window") || it.2.starts_with("session"))
     {
-        let name = short_name(STORE_TIME, store);
-        let times = tasks.iter().filter_map(|task| task.get(&name)).chain(&earliest);
-        merged.extend(times.min().map(|&time| (name.clone(), time)));
+        let name = short_name(Kind::StoreTime, store);
+        let times = tasks.iter().filter_map(|task| task.get(&*name)).chain(&earliest);
+        merged.extend(times.min().map(|&time| (name.as_str().into(), time)));
     }
     Ok(merged)
 }
@@ -170,7 +185,7 @@ fn cannot_merge(name: &str, rule: Rule) -> millbeck_core::Error {
         Rule::Finals => refused(format!(
             "the old tasks have emitted the final results of the store {name:?} up to different times"
         ))
-        .advise("Choose a multiple of the old partition count, with which no tasks are merged")
+        .advise(CHOOSE_A_MULTIPLE)
         .advise(KEEP_THE_COUNT),
         Rule::Unfinished => refused(format!("a task was in the middle of emitting results, as its memo {name:?} shows"))
             .advise("Let the application finish that, and create another savepoint"),

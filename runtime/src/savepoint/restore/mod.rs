@@ -2,12 +2,18 @@
 //! replace the application's internal topics and offsets.
 //!
 //! - `counts` decides each topic's partition count, and `routes` each record's partition.
+//! - `census` counts the records in a dry run.
 //! - `inputs` checks that the user's topics can be read from the saved offsets.
-//! - `commits` makes the offsets to commit. Where tasks are split or merged, `merge` gives them their times.
+//! - `commits` makes the offsets to commit. Where tasks are split or merged, `merge` gives them their times, and
+//!   `floors` keeps each key's old time.
 
+mod census;
 mod commits;
 mod counts;
 mod execute;
+mod floors;
+#[cfg(feature = "harness")]
+pub(crate) mod fuzz;
 mod inputs;
 mod merge;
 mod options;
@@ -18,6 +24,7 @@ use std::collections::BTreeMap;
 use millbeck_core::{Error, ErrorKind, TopicPartition, check_name};
 use serde::Serialize;
 
+use self::census::Census;
 use self::commits::Commits;
 use self::counts::Counts;
 pub use self::options::Restore;
@@ -102,8 +109,10 @@ impl Savepoint {
         let found = inputs::describe(&client, manifest).await?;
         let counts = Counts::new(manifest, &found, &options)?;
         let routes = Routes::new(manifest, &counts, &options, config)?;
-        let records = self.count_records(&counts, &routes, config, progress).await?;
-        let commits = Commits::new(manifest, &counts, &routes, &options, &records)?;
+        let census = self.take_census(&counts, &routes, config, progress).await?;
+        let is_clone = client.id() != manifest.application_id;
+        let commits = Commits::new(manifest, (&counts, &routes, &census), &options, is_clone)?;
+        let records = census.records;
         persist(config, || inputs::check(&client, manifest, &counts, &routes, &commits)).await?;
 
         let committed = persist(config, || client.cluster.offsets_of(client.id())).await?;
@@ -148,33 +157,24 @@ impl Savepoint {
         Ok(RestorePlan { offsets, create, delete, unsaved: manifest.unsaved(), work })
     }
 
-    /// How many records each partition gets, by the topic's index in the manifest. This makes a dry run of the
-    /// writing, so that whatever would be refused then is refused now.
-    async fn count_records(
+    /// Reads every record, as a dry run of the writing.
+    async fn take_census(
         &self,
         counts: &Counts,
         routes: &Routes,
         config: &Config,
         progress: Progress<'_>,
-    ) -> Result<Vec<Vec<i64>>, Error> {
-        let (topics, parts) = (&self.manifest.topics, self.manifest.parts.len());
-        let mut records =
-            Vec::from_iter((0..topics.len()).map(|it| vec![0; counts.of_topic(it) as usize]));
+    ) -> Result<Census, Error> {
+        let (manifest, parts) = (&*self.manifest, self.manifest.parts.len());
+        let mut census = Census::new(manifest, counts);
         for number in 0..parts {
             for record in LoadedPart::load(self, number).await?.records() {
                 let (origin, record) = record?;
-                if record.wire_size() > config.task.max_record_bytes {
-                    let message =
-                        format!("a record of {} bytes is too large to write", record.wire_size());
-                    return Err(Error::new(ErrorKind::Config, message)
-                        .on_topic(&topics[origin.topic].name)
-                        .advise("Raise max.request.size, as the application has"));
-                }
-                records[origin.topic][routes.partition(origin, &record)? as usize] += 1;
+                census.add((manifest, routes, config), origin, &record)?;
             }
             progress(number + 1, parts);
         }
-        Ok(records)
+        Ok(census)
     }
 }
 

@@ -31,6 +31,8 @@ struct ByKey {
     /// The store or the topic, in words.
     what: String,
     margins: Margins,
+    /// How many bytes a store of windows or sessions adds to each key, or else 0.
+    slot_bytes: usize,
     record_key: Option<RecordKey>,
     partitioner: Partitioner,
     /// The partition counts before and after.
@@ -92,6 +94,15 @@ impl Routes {
             Route::Refused(error) => Err(error.clone()),
         }
     }
+
+    /// The start of a window or the end of a session, by which the row expires. `None` for any other record, and unless
+    /// its store is rescaled.
+    pub fn slot_time(&self, origin: Origin, record: &RawRecord<'_>) -> Option<i64> {
+        let Route::ByKey(route) = &self.routes[origin.topic] else { return None };
+        let key = record.key?;
+        let slot = &key[key.len().checked_sub(route.slot_bytes)?..];
+        Some(i64::from_be_bytes(*slot.first_chunk()?))
+    }
 }
 
 pub(super) const KEEP_THE_COUNT: &str = "To keep the old count for it, put `repartition(Repartition::named(..).partitions(OLD))` before the store";
@@ -104,16 +115,18 @@ impl ByKey {
         partitioner: Partitioner,
         counts: (u32, u32),
     ) -> Result<Self> {
-        let (what, margins, record_key) = match manifest.repartition(topic) {
-            Some(repartition) => ("a repartition topic".into(), repartition.key, None),
+        let (what, slot_bytes, (margins, record_key)) = match manifest.repartition(topic) {
+            Some(repartition) => ("a repartition topic".into(), 0, (repartition.key, None)),
             None => {
                 let store = manifest.store_of(topic).filter(|_| topic.role == Role::Changelog);
-                let (margins, record_key) =
-                    key_of_store(manifest, store.unwrap_or_default(), options)?;
-                (format!("the store {:?}", store.unwrap_or_default()), margins, record_key)
+                let store = store.unwrap_or_default();
+                let slot_bytes = slot_bytes(manifest, store)?;
+                let key = key_of_store(manifest, store, slot_bytes, options)?;
+                (format!("the store {store:?}"), slot_bytes, key)
             }
         };
-        Ok(Self { topic: topic.name.clone(), what, margins, record_key, partitioner, counts })
+        let topic = topic.name.clone();
+        Ok(Self { topic, what, margins, slot_bytes, record_key, partitioner, counts })
     }
 
     fn partition(&self, origin: Origin, record: &RawRecord<'_>) -> Result<u32> {
@@ -146,24 +159,29 @@ impl ByKey {
     }
 }
 
-/// Which bytes of a store's changelog keys give the record key, and through which function of the user's.
-fn key_of_store(
-    manifest: &Manifest,
-    store: &str,
-    options: &Restore,
-) -> Result<(Margins, Option<RecordKey>)> {
+/// What `docs/formats.md` says that a store adds to each key in its changelog. Fails for a store that cannot move.
+fn slot_bytes(manifest: &Manifest, store: &str) -> Result<usize> {
     let kind = manifest.topology.logged_stores().find(|it| it.0 == store).map(|it| it.2.as_str());
-    // What `docs/formats.md` says that each kind of store adds to a key in its changelog.
-    let times = match kind.unwrap_or_default() {
-        "key-value" | "timers" => 0,
-        "window" | "window duplicates" => size_of::<i64>() + size_of::<u32>(),
-        "session" => 2 * size_of::<i64>(),
+    match kind.unwrap_or_default() {
+        "key-value" | "timers" => Ok(0),
+        "window" | "window duplicates" => Ok(size_of::<i64>() + size_of::<u32>()),
+        "session" => Ok(2 * size_of::<i64>()),
         other => {
             let message =
                 format!("the store {store:?} is {other}, and such a store's rows cannot be moved");
-            return Err(refused(message).advise(KEEP_THE_COUNT));
+            Err(refused(message).advise(KEEP_THE_COUNT))
         }
-    };
+    }
+}
+
+/// Which bytes of a store's changelog keys give the record key, and through which function of the user's. Each key ends
+/// with `times` bytes that the store has added.
+fn key_of_store(
+    manifest: &Manifest,
+    store: &str,
+    times: usize,
+    options: &Restore,
+) -> Result<(Margins, Option<RecordKey>)> {
     match (options.record_keys.get(store), manifest.wiring()?.record_keys.get(store)) {
         (Some(Some(record_key)), _) => Ok(((0, times), Some(record_key.clone()))),
         (_, Some(&(head, tail))) => Ok(((head, tail.saturating_add(times)), None)),

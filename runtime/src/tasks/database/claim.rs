@@ -18,6 +18,7 @@ use millbeck_processor::database::{Connection, PositionChange, SinkPartition, St
 
 use super::SinkTask;
 use super::calls::{Caller, Interruption};
+use super::restored::Fit;
 use crate::cluster::{Result, TopicInfo};
 use crate::group::losses::accepting;
 
@@ -30,13 +31,14 @@ pub(super) async fn claim(
     let task = caller.0;
     let app = &task.resources.context.app;
     let found = caller.call(connection.position(partition)).await?;
-    let mut stored = found.as_deref().map(|text| parse(task, text)).transpose()?;
+    let stored = found.as_deref().map(|text| parse(task, text)).transpose()?;
     let log = Log::look(task, stored).await?;
     let restored = task
         .progress
         .borrow()
         .restored
         .filter(|_| stored.is_none_or(|it| it.topic_id != log.topic_id));
+    let mut fit = None;
     if let Some(restored) = restored {
         let mut all = Vec::new();
         for number in 0..restored.partitions {
@@ -44,15 +46,13 @@ pub(super) async fn claim(
             let found = caller.call(connection.position(&other)).await?;
             all.push(found.as_deref().map(|text| parse(task, text)).transpose()?);
         }
-        // Any position that is left is one of an earlier topic, which `resume` refuses.
-        stored =
-            all.iter().flatten().next().copied().filter(|_| !restored.admits(&all, log.topic_id));
+        fit = Some(restored.fit(&all, log.topic_id));
     }
     // After the look at the log, which a successor may have purged if this instance was frozen.
     app.cluster.confirm_member(&task.resources.member_id).await?;
     let position = StoredPosition {
         topic_id: log.topic_id,
-        next: log.resume(task, stored)?,
+        next: log.resume(task, stored.filter(|_| fit.is_none()), fit)?,
         writer: app.config.environment.fresh_uuid().as_u128(),
     };
     let claim = PositionChange {
@@ -101,17 +101,38 @@ impl Log {
     }
 
     /// Where to go on. Fails if that would lose results or could write them twice, unless the user has accepted
-    /// the loss.
-    fn resume(&self, task: &SinkTask<'_>, stored: Option<StoredPosition>) -> Result<LogPosition> {
-        let (start, known) = (self.extent.start, task.progress.borrow().next);
+    /// the loss. At the first claim after a restore, the database's `fit` takes the place of a `stored` position.
+    fn resume(
+        &self,
+        task: &SinkTask<'_>,
+        stored: Option<StoredPosition>,
+        fit: Option<Fit>,
+    ) -> Result<LogPosition> {
+        let (start, progress) = (self.extent.start, *task.progress.borrow());
+        let known = progress.next;
+        let is_first = fit == Some(Fit::Fits) || !progress.has_earlier_results;
+        let advised = StoredPosition { topic_id: self.topic_id, next: known, writer: 0 };
         let (problem, remedy) = match (stored, self.truncation) {
-            (None, _) if known.offset == 0 && start == 0 => return Ok(known),
+            _ if fit == Some(Fit::Empty) => (
+                "has no position, though the sink had written results by the savepoint".into(),
+                format!(
+                    "Check that this is the right database. If it has exactly the results that it had then, store \
+                     the position {advised} for partition 0"
+                ),
+            ),
+            _ if fit == Some(Fit::Elsewhere) => (
+                "has results from an earlier topic of this name, and is not where it was at the savepoint".into(),
+                format!(
+                    "Take it back to that moment. Or remove the results that will be produced again, and store the \
+                     position {advised} for partition 0"
+                ),
+            ),
+            (None, _) if is_first && known.offset == 0 && start == 0 => return Ok(known),
             (None, _) => (
-                format!("has no position, though it had reached offset {}", known.offset),
+                format!("has no position, though it had one at offset {}", known.offset),
                 format!(
                     "Check that this is the right database. If it has exactly the results before that offset, \
-                     store the position {}",
-                    StoredPosition { topic_id: self.topic_id, next: known, writer: 0 }
+                     store the position {advised}"
                 ),
             ),
             (Some(stored), _) if stored.topic_id != self.topic_id => (

@@ -37,7 +37,7 @@ use tokio::time::sleep;
 pub(crate) use self::calls::Waits;
 use self::delivery::Delivery;
 use self::progress::Progress;
-pub(crate) use self::restored::Restored;
+pub(crate) use self::restored::memos_after_restore;
 use crate::base::stop::{StopMode, request_stop, stop_requested};
 use crate::cluster::Ends;
 use crate::commit::committer::{ToCommitter, ToTask};

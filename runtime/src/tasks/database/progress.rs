@@ -9,9 +9,9 @@
 use std::time::Duration;
 
 use millbeck_core::{LogPosition, Timestamp};
-use millbeck_processor::task::{Position, Remembered};
+use millbeck_processor::task::{Position, Remembered, highest};
 
-use super::Restored;
+use super::restored::{EARLIER_RESULTS_MEMO, Restored};
 use crate::commit::purge::KEEP_FROM_MEMO;
 
 const MILESTONE_MEMO: &str = "millbeck.milestone";
@@ -25,6 +25,8 @@ pub(super) struct Progress {
     pub records: u64,
     /// Set from the restore of a savepoint until the database has a position in the new topic.
     pub restored: Option<Restored>,
+    /// Whether the database has results from a topic that a restore has replaced.
+    pub has_earlier_results: bool,
     keep_from: i64,
     milestone: i64,
     milestone_time: Timestamp,
@@ -33,11 +35,12 @@ pub(super) struct Progress {
 impl Progress {
     /// The progress that was committed with the offset `next`.
     pub fn resume(next: LogPosition, memos: &Remembered) -> Self {
-        let memo = |name: &str| memos.iter().find(|it| *it.0 == *name).map_or(0, |it| it.1);
+        let memo = |name: &str| highest(memos, name).unwrap_or(0);
         Self {
             next,
             records: 0,
             restored: Restored::from_memos(memos),
+            has_earlier_results: memo(EARLIER_RESULTS_MEMO) == 1,
             keep_from: memo(KEEP_FROM_MEMO),
             milestone: memo(MILESTONE_MEMO),
             milestone_time: Timestamp::from_millis(memo(MILESTONE_TIME_MEMO)),
@@ -68,6 +71,7 @@ impl Progress {
             (MILESTONE_TIME_MEMO.into(), self.milestone_time.as_millis()),
         ];
         memos.extend(self.restored.into_iter().flat_map(Restored::memos));
+        memos.extend(self.has_earlier_results.then(|| (EARLIER_RESULTS_MEMO.into(), 1)));
         memos
     }
 }

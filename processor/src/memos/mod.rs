@@ -3,9 +3,13 @@
 //! Processors use them through `Context::memo`, and the task keeps its own clocks in them. A processor's
 //! memo is committed again only if the processor has *claimed* it by name since the task started.
 
+pub mod names;
+
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+
+use self::names::RESET_MEMO;
 
 /// The bytes available for all memos. The broker takes 4,096 characters of offset metadata, which hold the
 /// memos and the partition time in base64.
@@ -14,10 +18,6 @@ const ROOM_BYTES: usize = 3059;
 const MAX_BYTES: usize = 3000;
 /// The bytes that a memo takes besides its name: the name's length, and the number.
 const ENTRY_BYTES: usize = 12;
-
-/// The memo that distinguishes one reset of the application from another. `millbeck reset` commits it, and
-/// the tasks commit it again unchanged.
-pub const RESET_MEMO: &str = "millbeck.reset";
 
 /// A processor's handle to a *memo*: one named number that is committed with the task's offsets, and so
 /// survives a restart without a store. [`Context::memo`](crate::Context::memo) gives the handle.
@@ -65,8 +65,13 @@ pub type Remembered = Vec<(Arc<str>, i64)>;
 
 /// The highest number under `name`. Each input's offset carries a copy of every memo. Kafka Streams can
 /// leave the copies different, and it too takes the highest.
-pub(crate) fn highest(memos: &Remembered, name: &str) -> Option<i64> {
+pub fn highest(memos: &Remembered, name: &str) -> Option<i64> {
     memos.iter().filter(|(other, _)| **other == *name).map(|&(_, number)| number).max()
+}
+
+/// How many bytes an offset's metadata has left beside `memos`.
+pub fn spare_bytes<'a>(memos: impl Iterator<Item = &'a (Arc<str>, i64)>) -> usize {
+    ROOM_BYTES.saturating_sub(memos.map(|(name, _)| name.len() + ENTRY_BYTES).sum())
 }
 
 /// The first of `memos`, for as long as an offset's metadata has room for them.
@@ -143,6 +148,11 @@ impl Memos {
     /// The number that was committed under a name, without a claim on it.
     pub fn found(&self, name: &str) -> Option<i64> {
         highest(&self.found, name)
+    }
+
+    /// Every memo that was committed, once for each input.
+    pub fn all_found(&self) -> &Remembered {
+        &self.found
     }
 
     /// The committed memos whose names begin with `prefix`, each with the rest of its name.

@@ -186,7 +186,8 @@ async fn after_a_restore_an_empty_database_is_refused_at_every_start_and_after_f
     refuses_the_wrong_database().await;
 
     // From here on the sink's topic is empty, and only the database has the earlier results.
-    let (before, application) = (ledger.state().writes.len(), bed.start(&topology).await);
+    let before = ledger.state().writes.len();
+    let application = bed.start(&topology).await;
     until(async || ledger.state().writes.len() >= before + 2).await;
     finish(application).await;
     refuses_the_wrong_database().await;

@@ -138,3 +138,24 @@ fn time_advances_through_a_backlog_however_often_its_task_restarts() {
 fn watermarks_are_not_inherited_from_other_writers() {
     assert_eq!(times_across_restarts(2), [-1; 5]);
 }
+
+#[test]
+fn beside_an_old_version_time_follows_the_records_unless_they_are_far_ahead() {
+    let mut task = reader(0, Remembered::new(), 1);
+    task.take_look(&look(100, i64::MAX));
+    let mut time_after = |is_beside, timestamps: &[i64]| {
+        task.set_beside_old_version(is_beside);
+        if let Some(last) = timestamps.last() {
+            feed(&mut task, 0, timestamps, last + 1, false);
+        }
+        task.seal().unwrap().unwrap();
+        task.time_status().time.map(Timestamp::as_millis)
+    };
+    assert_eq!(time_after(false, &[50, 200]), Some(95));
+    assert_eq!(time_after(true, &[]), Some(200));
+    assert_eq!(time_after(true, &[300]), Some(300));
+    assert_eq!(time_after(false, &[999_900]), Some(300));
+    // The wall clock is at 1,000,000.
+    assert_eq!(time_after(true, &[1_001_000]), Some(1_001_000));
+    assert_eq!(time_after(true, &[2_000_000]), Some(1_001_000));
+}

@@ -35,6 +35,7 @@ struct Stepper {
     offset: i64,
     output: Vec<(Vec<u8>, Vec<u8>)>,
     largest_step: usize,
+    commits_between_slices: usize,
 }
 
 impl Stepper {
@@ -52,6 +53,7 @@ impl Stepper {
             offset: 0,
             output: Vec::new(),
             largest_step: 0,
+            commits_between_slices: 0,
         };
         it.start(state, vec![Position::default(); topics.len()], Remembered::new());
         it
@@ -108,6 +110,7 @@ impl Stepper {
                 );
             }
             if let Some(epoch) = epoch {
+                self.commits_between_slices += usize::from(task.is_unfinished());
                 task.state_mut().stores.iter_mut().for_each(|store| store.commit());
                 if self.restarts {
                     let state = self.task.take().unwrap().close();
@@ -136,6 +139,21 @@ impl Stepper {
 
 fn large(number: usize) -> Vec<u8> {
     format!("{number:1000}").into_bytes()
+}
+
+#[test]
+fn no_commit_comes_between_slices_beside_an_old_version() {
+    let topology = built(|_, input| {
+        let windows = input.group_by_key().windowed_by(TimeWindows::tumbling(HOUR));
+        windows.emit_on_close().reduce(|_, it| Ok(it), "last").updates().to("out");
+    });
+    for is_beside in [false, true] {
+        let mut stepper = Stepper::new(&topology, &["in"], false);
+        stepper.task.as_mut().unwrap().set_beside_old_version(is_beside);
+        (0..MANY).for_each(|key| stepper.feed(0, key.to_string().as_bytes(), b"", 0));
+        stepper.feed(0, b"later", b"", LATER);
+        assert_eq!((stepper.output.len(), stepper.commits_between_slices == 0), (MANY, is_beside));
+    }
 }
 
 #[test]

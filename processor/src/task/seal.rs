@@ -142,8 +142,12 @@ impl Task {
             task.deliver_changes(true)?;
             // Watermarks have waited for the caches to empty. Moving them on can produce results that fill
             // a cache further downstream, so repeat.
-            while task.env.release_allowance > 0 && task.is_time_due_at_commit() {
-                task.carry_watermarks()?;
+            while task.env.release_allowance > 0 {
+                match task.take_deferred_before_commit() {
+                    Some(call) => task.repeat(call)?,
+                    None if task.is_time_due_at_commit() => task.carry_watermarks()?,
+                    None => break,
+                }
                 task.deliver_changes(true)?;
             }
             Ok(task.env.release_allowance > 0)

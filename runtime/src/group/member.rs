@@ -204,6 +204,14 @@ impl<'a> GroupMember<'a> {
     /// Updates the `Assignment` from this member's share of the plan, and unlocks the tasks that are
     /// neither active nor busy any more.
     fn follow_plan(&mut self, control: &mut ControlTopic) {
+        // Before the plan takes a task away, so that the task's last commit suits its next owner.
+        let has_old_version = self.peers.has_old_version(&control.contents);
+        if self.context.has_old_version.send_replace(has_old_version) != has_old_version {
+            tracing::info!(
+                has_old_version,
+                "the group's versions have changed, and with them how tasks keep time"
+            );
+        }
         // Before a task starts, it must know which of its inputs had offsets under its previous owner.
         let mut read = std::mem::take(&mut control.contents.newly_read);
         // Returning `false` wakes no watcher. This member watches `read_before` for entries to write to the

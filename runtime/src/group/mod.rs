@@ -63,6 +63,9 @@ pub(crate) struct GroupContext {
     /// The secret that other instances must send to query this one. `None` without `application.server`.
     pub query_token: Option<QueryToken>,
     pub hold: Hold,
+    /// Whether a member runs a version that has no watermarks. The tasks must then commit only what that
+    /// version can take over.
+    pub has_old_version: watch::Sender<bool>,
     /// The input partitions that are known to have had a committed offset.
     read_before: watch::Sender<ReadBefore>,
     /// The entries of `read_before` that have been seen in the control topic.
@@ -84,8 +87,18 @@ impl GroupContext {
             .server
             .as_ref()
             .map(|_| QueryToken(app.config.environment.fresh_uuid().to_string()));
-        let (roster, hold, read_before, read_announced) = Default::default();
-        Self { app, stores, assignment, roster, query_token, hold, read_before, read_announced }
+        let (roster, hold, has_old_version, read_before, read_announced) = Default::default();
+        Self {
+            app,
+            stores,
+            assignment,
+            roster,
+            query_token,
+            hold,
+            has_old_version,
+            read_before,
+            read_announced,
+        }
     }
 
     /// Whether another instance runs the task, and this one has no use for its state.

@@ -91,6 +91,13 @@ impl Peers {
         fitting.map(|(member, report)| (member.clone(), Arc::clone(report))).collect()
     }
 
+    /// Whether a member runs a version that has no watermarks, which shows by a report with no `wiring`.
+    /// During a rebalance the broker lists only some members, so each counts until it is known to be gone.
+    pub fn has_old_version(&self, contents: &ControlRecords) -> bool {
+        let present = contents.reports.keys().filter(|member| !self.gone.contains(*member));
+        present.filter_map(|member| contents.report(member)).any(|report| report.wiring.is_none())
+    }
+
     /// The tasks that each member holds or claims. A task id of an incompatible topology could mean any of
     /// our tasks, so a member that names one is left out. It then counts as having no report, which blocks
     /// all claims.

@@ -93,7 +93,7 @@ pub(crate) struct Report {
     pub query_token: Option<QueryToken>,
     pub tags: BTreeMap<String, String>,
     pub topology: TopologySignature,
-    /// `None` in the reports of a Millbeck that has no savepoints.
+    /// `None` in the reports of a Millbeck that has no savepoints and no watermarks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wiring: Option<Wiring>,
     /// Whether the member is closing, so that its tasks should go to others.

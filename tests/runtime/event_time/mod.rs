@@ -3,6 +3,7 @@
 mod changelogs;
 mod future;
 mod idle;
+mod old_version;
 mod rekeyed;
 mod released;
 pub mod status;

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use millbeck_core::Timestamp;
+use millbeck_core::{CLOCK_TOLERANCE, Timestamp};
 use millbeck_stores::Now;
 
 use self::clock::EventClock;
@@ -49,6 +49,8 @@ pub(crate) struct TaskTime {
     pub follows_looks: bool,
     /// Whether a watermark limits the task's time at present. Otherwise every watermark is `MAX`.
     pub held: bool,
+    /// Whether the group has an instance of a version without watermarks: see `task::time::old_version`.
+    pub is_beside_old_version: bool,
     /// How many times the watermarks have been withdrawn. A watermark that was queued behind async calls
     /// under a lower count is out of date, and is ignored.
     pub times_held: u64,
@@ -116,10 +118,14 @@ impl TaskTime {
 }
 
 impl Env {
-    /// The latest timestamp that may move time: the wall clock, or `MAX` if future timestamps are trusted.
+    /// The latest timestamp that may move time: normally the wall clock.
     #[inline]
     pub fn present(&self) -> Timestamp {
-        if self.settings.trusts_future_timestamps { Timestamp::MAX } else { self.now }
+        match (self.settings.trusts_future_timestamps, self.time.is_beside_old_version) {
+            (true, _) => Timestamp::MAX,
+            (false, true) => self.now + CLOCK_TOLERANCE,
+            (false, false) => self.now,
+        }
     }
 
     #[inline]

@@ -25,7 +25,9 @@
 //! | [`report`] | What a task commits about time, for its next run and for its readers |
 //! | [`punctuate`] | Punctuators, and the sweep for expired keys |
 //! | [`timers`] | When keyed timers are due |
+//! | [`old_version`] | What changes while a version without watermarks is in the group |
 
+mod old_version;
 mod order;
 mod punctuate;
 mod report;

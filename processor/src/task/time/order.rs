@@ -140,7 +140,7 @@ impl Task {
     #[inline]
     fn awaits_look(&self, input: usize) -> bool {
         let (next, present) = (self.next_of(input), self.env.present());
-        let is_undecided = !self.env.time.held
+        let is_undecided = !(self.env.time.held || self.env.time.is_beside_old_version)
             && self.inputs[input].upstream.is_undecided(next.offset)
             && next.time <= present - PRODUCER_SLACK;
         let may_have_earlier = |other: &Input| {

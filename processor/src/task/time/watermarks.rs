@@ -83,7 +83,7 @@ impl Task {
     /// processed.
     #[inline]
     pub(in crate::task) fn admit(&mut self, input: usize) -> bool {
-        if !self.env.time.follows_looks {
+        if !self.env.time.follows_looks || self.env.time.is_beside_old_version {
             return true;
         }
         match (self.is_in_order(input), self.env.time.held) {
@@ -174,7 +174,8 @@ impl Task {
         let clocks = time.clocks.iter_mut().map(|it| &mut it.clock);
         clocks.chain([&mut time.stream]).for_each(|clock| clock.catch_up_with(present));
         let sighting = self.clear_sightings();
-        self.env.time.held = self.env.time.held && !self.is_settled();
+        let may_hold = !self.env.time.is_beside_old_version;
+        self.env.time.held = self.env.time.held && may_hold && !self.is_settled();
         (self.env.time.due, self.env.time.behind_cache) = (false, false);
 
         let held = self.env.time.held;
@@ -217,7 +218,7 @@ impl Task {
         let (mut watermark, hold) = (self.watermark_of(node, mark), self.hold_before(node));
         let behind_buffers = &self.env.time.behind_buffers;
         let needs_holds = silence.is_some() || behind_buffers.last().is_some_and(|&it| node < it);
-        if behind_buffers.contains(&node) {
+        if behind_buffers.contains(&node) && !self.env.time.is_beside_old_version {
             watermark = watermark.min(hold);
         }
         self.env.time.nodes[node].watermark = watermark;

@@ -258,6 +258,7 @@ impl Actor {
             }
             let turn = pace.turn().await;
             self.budget = self.checkpoints.budget();
+            self.task.set_beside_old_version(*context.group.has_old_version.borrow());
             more = !self.commit.is_stopped() && self.slice(&turn).await?;
             self.answer_barrier()?;
             self.relieve_pressure();

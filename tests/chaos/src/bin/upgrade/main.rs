@@ -10,7 +10,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::model::RATE;
 use crate::rollout::{Rollout, SIDE_BY_SIDE_SECONDS, Stop, Version};
 
 /// Enough event time for all of a payment's results. The last is the left join's, which can take its window
@@ -63,7 +62,7 @@ fn upgrade(mut rollout: Rollout<'_>, is_old_exactly_once: bool) -> Result<()> {
     rollout.replace("b", Stop::Kill, Version::New)?;
 
     let (payments, audited) = (rollout.payments, rollout.fed);
-    rollout.feed_until(audited + CLOSING_SECONDS * RATE)?;
+    rollout.feed_for(CLOSING_SECONDS)?;
     let finished = rollout.wait_until("the last results", |rollout| {
         let findings = payments.audit(&rollout.clients.results()?, exact_from, audited);
         Ok(findings.values().all(|found| found.lost == 0))

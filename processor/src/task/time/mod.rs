@@ -26,8 +26,10 @@
 //! | [`floors`] | Keeps the times that its keys had in their old tasks, after a rescale |
 //! | [`punctuate`] | Punctuators, and the sweep for expired keys |
 //! | [`timers`] | When keyed timers are due |
+//! | [`old_version`] | What changes while a version without watermarks is in the group |
 
 mod floors;
+mod old_version;
 mod order;
 mod punctuate;
 mod report;

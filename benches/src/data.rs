@@ -70,12 +70,22 @@ fn timed(numbers: impl Iterator<Item = u64>) -> impl Iterator<Item = (u64, i64)>
     numbers.zip(0..).map(|(number, index)| (number, START + index / 10))
 }
 
+/// Waits while the producer's queue is full.
+pub fn send(producer: &BaseProducer, mut record: BaseRecord<'_, [u8], [u8]>) -> Result<()> {
+    while let Err((error, returned)) = producer.send(record) {
+        ensure!(error.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull), error);
+        producer.poll(Duration::from_millis(10));
+        record = returned;
+    }
+    Ok(())
+}
+
 pub struct Broker {
     pub address: String,
     /// Of every topic.
     partitions: i32,
     codec: String,
-    config: ClientConfig,
+    pub config: ClientConfig,
 }
 
 impl Broker {
@@ -243,16 +253,8 @@ impl Broker {
             let key = key(number);
             random.fill(&mut value[..]);
             let partition = self.partition_of(&key);
-            let mut record = BaseRecord::to(&input.topic)
-                .partition(partition)
-                .timestamp(timestamp)
-                .key(&key)
-                .payload(&value[..]);
-            while let Err((error, returned)) = producer.send(record) {
-                ensure!(error.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull), error);
-                producer.poll(Duration::from_millis(10));
-                record = returned;
-            }
+            let record = BaseRecord::to(&input.topic).partition(partition).timestamp(timestamp);
+            send(&producer, record.key(&key[..]).payload(&value[..]))?;
             input.ends[partition as usize] += 1;
             if input.ends[partition as usize] % 100 == 0 {
                 producer.poll(Duration::ZERO);

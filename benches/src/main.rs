@@ -15,6 +15,7 @@ mod job;
 mod large;
 mod latency;
 mod measure;
+mod nexmark;
 mod ours;
 mod overhead;
 mod placement;
@@ -44,8 +45,12 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     /// Measures Millbeck on both its paths, Kafka Streams and a bare copy of batches on the same input
     #[command(override_usage = "scripts/bench [OPTIONS] [WORKLOAD]...")]
+    #[command(after_help = "Nexmark has options of its own: see `scripts/bench nexmark --help`.")]
     Compare(Options),
-    /// Runs one side, for `compare`
+    /// Measures the queries of Nexmark on Millbeck, Kafka Streams and Flink, and checks their answers
+    #[command(override_usage = "scripts/bench nexmark [OPTIONS] [QUERY]...")]
+    Nexmark(nexmark::Options),
+    /// Runs one side, for `compare` or `nexmark`
     #[command(subcommand)]
     Side(Runner),
 }
@@ -55,6 +60,7 @@ enum Runner {
     Millbeck(Job),
     Floor(Job),
     Growth(growth::Run),
+    Nexmark(nexmark::Job),
     Overhead(overhead::Run),
     Savepoint(savepoint::Run),
 }
@@ -126,19 +132,23 @@ impl Options {
 fn main() -> Result<()> {
     match Command::parse() {
         Command::Compare(options) => run(&options),
+        Command::Nexmark(options) => nexmark::run(&options),
         Command::Side(Runner::Millbeck(job)) => ours::run(job),
         Command::Side(Runner::Floor(job)) => floor::run(&job),
         Command::Side(Runner::Growth(run)) => growth::side(run),
+        Command::Side(Runner::Nexmark(job)) => job.run_on_millbeck(),
         Command::Side(Runner::Overhead(run)) => overhead::side(run),
         Command::Side(Runner::Savepoint(run)) => savepoint::side(run),
     }
 }
 
+fn ensure_allocator(is_system: bool) -> Result<()> {
+    ensure!(is_system != cfg!(feature = "mimalloc"), "it was built with the other allocator");
+    Ok(())
+}
+
 fn run(options: &Options) -> Result<()> {
-    ensure!(
-        options.system_allocator != cfg!(feature = "mimalloc"),
-        "it was built with the other allocator"
-    );
+    ensure_allocator(options.system_allocator)?;
     let settings = options.settings()?;
     let harness = |partitions| Harness {
         broker: Broker::new(&options.broker, partitions).compressing(&options.compression),

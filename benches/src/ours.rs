@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use millbeck::serdes::{Bytes, I64};
 use millbeck::{
-    Application, Change, Config, Context, KeyValue, Processor, Record, Result, Shadow,
-    StoreBuilder, Topology, Ttl,
+    Application, Change, Config, ConfigBuilder, Context, KeyValue, Processor, Record, Result,
+    Shadow, StoreBuilder, Topology, Ttl,
 };
+use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
@@ -96,19 +97,26 @@ pub fn config(job: &Job) -> Result<Config> {
     if job.workload == Workload::Restore {
         config = crate::dsl::reporting_restores(config);
     }
+    build_with_overrides(config)
+}
+
+/// Adds the settings in the file that `MILLBECK_BENCH_PROPERTIES` names, if it names one.
+pub fn build_with_overrides(mut config: ConfigBuilder) -> Result<Config> {
     if let Some(file) = std::env::var_os("MILLBECK_BENCH_PROPERTIES") {
         config = config.properties_file(file)?;
     }
     Ok(config.build()?)
 }
 
-pub fn run(job: Job) -> Result<()> {
+/// Also sends the process's warnings to its standard error.
+pub fn runtime(workers: usize) -> Result<Runtime> {
     tracing_subscriber::fmt().with_env_filter("warn").with_writer(std::io::stderr).init();
+    Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?)
+}
+
+pub fn run(job: Job) -> Result<()> {
+    let runtime = runtime(job.workers)?;
     let config = config(&job)?;
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(job.workers)
-        .enable_all()
-        .build()?;
     runtime.block_on(async {
         if crate::dsl::has(job.workload) {
             return crate::dsl::run(&job, config).await;

@@ -63,12 +63,16 @@ impl Process {
     pub fn end(&mut self, signal: &str) -> Result<()> {
         self.signal(signal)?;
         let deadline = Instant::now() + PATIENCE;
-        while self.child.try_wait()?.is_none() {
+        while !self.has_ended()? {
             ensure!(Instant::now() < deadline, "the side did not end");
             let _ = self.lines.try_recv();
             std::thread::sleep(Duration::from_millis(10));
         }
         Ok(())
+    }
+
+    pub fn has_ended(&mut self) -> Result<bool> {
+        Ok(self.child.try_wait()?.is_some())
     }
 
     pub fn cpu_micros(&self) -> Result<f64> {

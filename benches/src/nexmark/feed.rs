@@ -17,7 +17,7 @@ impl Feed {
         let mut config = broker.config.clone();
         let producer: BaseProducer = config
             .set("transactional.id", topic)
-            // A transaction stays open for a whole warm-up. This is the most that a broker allows.
+            // A tail's transaction stays open while the side works off a backlog. This is the most that a broker allows.
             .set("transaction.timeout.ms", "900000")
             .set("compression.type", "lz4")
             .set("linger.ms", "50")

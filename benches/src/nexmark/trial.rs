@@ -95,8 +95,9 @@ impl Trials<'_> {
         let Input { warm_up, measured, .. } = self.input;
         trial.stage(warm_up)?;
         trial.release(warm_up)?;
-        trial.stage(measured)?;
         trial.await_rest(quiet)?;
+        // No sooner, since Millbeck's joins and windows wait for input that is in an open transaction.
+        trial.stage(measured)?;
         let start = Sample::of(&trial.process)?;
         trial.release(measured)?;
         let mut end = trial.await_rest(quiet)?;

@@ -48,7 +48,7 @@ public final class FlinkNexmark {
         settings.put("source:properties.group.id", id);
         settings.put("source:properties.isolation.level", "read_committed");
         settings.put("sink:sink.delivery-guarantee", "exactly-once");
-        settings.put("sink:sink.transactional-id-prefix", id);
+        settings.put("sink:sink.transactional-id-prefix", id + "-sink");
         // Flink's default of an hour is more than a broker allows.
         settings.put("sink:properties.transaction.timeout.ms", "600000");
         settings.put("sink:properties.compression.type", "lz4");

@@ -1,10 +1,15 @@
 //! Writes a run's input in transactions, so that a backlog can lie on the broker before the side may read it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
 use anyhow::Result;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use super::input::Record;
-use crate::data::{Broker, PARTITIONS, TIMEOUT, send};
+use crate::data::{Broker, PARTITIONS, START, TIMEOUT, send};
+
+const WAKE_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Feed {
     topic: String,
@@ -43,5 +48,24 @@ impl Feed {
     /// Lets the side read what is staged.
     pub fn release(&self) -> Result<()> {
         Ok(self.producer.commit_transaction(TIMEOUT)?)
+    }
+
+    /// Aborts one small transaction after another while `wait` runs. A consumer that has read everything gets no
+    /// record from them, but its poll returns. Nothing may be staged.
+    pub fn waking_consumers<T>(&self, wait: impl FnOnce() -> Result<T>) -> Result<T> {
+        let is_over = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            let waker = scope.spawn(|| -> Result<()> {
+                while !is_over.load(Ordering::Relaxed) {
+                    self.stage([&Record { timestamp: START, json: Box::default() }])?;
+                    self.producer.abort_transaction(TIMEOUT)?;
+                    std::thread::sleep(WAKE_INTERVAL);
+                }
+                Ok(())
+            });
+            let outcome = wait();
+            is_over.store(true, Ordering::Relaxed);
+            waker.join().expect("the waker panicked").and(outcome)
+        })
     }
 }

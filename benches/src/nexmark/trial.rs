@@ -88,6 +88,7 @@ impl Trials<'_> {
             deadline: Instant::now() + time_limit,
             cpu_limit,
             paces_tails: variant.side == Side::Java && self.query.is_windowed(),
+            needs_waking: variant.side == Side::Flink,
         };
         let quiet =
             if self.query.is_windowed() { CLOSING_DELAY + interval * 2 } else { Duration::ZERO };
@@ -147,6 +148,9 @@ struct Trial {
     /// Whether each tail is held back until the side has committed all before it. In Kafka Streams, one partition's
     /// tail would otherwise make the other partitions' backlog late, whatever the grace.
     paces_tails: bool,
+    /// Flink's source passes a checkpoint's offsets on to the broker only between two polls, and a poll at the end of
+    /// the input lasts 10 s. That wait is no part of its work.
+    needs_waking: bool,
 }
 
 impl Trial {
@@ -170,13 +174,15 @@ impl Trial {
     }
 
     fn await_rest(&mut self, quiet: Duration) -> Result<Sample> {
-        self.watch.await_rest(quiet, || {
+        let sample = || {
             ensure!(!self.process.has_ended()?, "failed");
             let sample = Sample::of(&self.process)?;
             ensure!(sample.time < self.deadline, "abandoned at the time limit");
             let is_in_the_race = self.cpu_limit.is_none_or(|limit| sample.cpu < limit);
             ensure!(is_in_the_race, "abandoned, far behind its side's best");
             Ok(sample)
-        })
+        };
+        let wait = || self.watch.await_rest(quiet, sample);
+        if self.needs_waking { self.feed.waking_consumers(wait) } else { wait() }
     }
 }

@@ -11,6 +11,8 @@ use crate::data::START;
 
 /// Enough for a person, an auction and a bid to reach every task.
 const TAIL_EVENTS: u64 = 500;
+/// Events a second. A tail spans many windows, so that it also reaches every task where the key is the window.
+const TAIL_RATE: u64 = 2;
 
 pub struct Record {
     pub timestamp: i64,
@@ -35,7 +37,7 @@ impl Round {
 pub struct Input {
     pub warm_up: Round,
     pub measured: Round,
-    /// With this grace no record of a body is late, however far its partitions drift apart.
+    /// With this grace no record of a body or a tail is late, however far its partitions drift apart.
     pub grace: Duration,
 }
 
@@ -43,21 +45,24 @@ impl Input {
     /// Makes `events` events and the tails, `rate` to a second of event time, and shows each one to `visit`.
     pub fn generate(
         events: u64,
-        rate: u32,
+        rate: u64,
         mut visit: impl FnMut(&Event) -> Result<()>,
     ) -> Result<Self> {
         let warm_up = events * 2 / 5;
         let measured = events - warm_up;
+        let longest_seconds = (measured / rate).max(TAIL_EVENTS / TAIL_RATE);
         // A window can end 10 s after the last event in it.
-        let grace = Duration::from_secs(measured / u64::from(rate) + 20);
+        let grace = Duration::from_secs(longest_seconds + 20);
         let gap = grace + Duration::from_secs(60);
-        let (mut offset, mut base_time) = (0, START as u64);
-        let mut stretch = |events: u64| -> Result<Vec<Record>> {
+        let (mut offset, mut start) = (0, START as u64);
+        let mut stretch = |events: u64, rate: u64| -> Result<Vec<Record>> {
+            // The generator dates an event by its offset, as if all before it had come at this rate.
+            let base_time = start - offset * 1000 / rate;
             let (first_rate, next_rate) = (rate as usize, rate as usize);
             let config = NexmarkConfig { base_time, first_rate, next_rate, ..Default::default() };
             let generator = EventGenerator::new(config).with_offset(offset);
             offset += events;
-            base_time += gap.as_millis() as u64;
+            start += events * 1000 / rate + gap.as_millis() as u64;
             let encoded = generator.take(events as usize).map(|event| {
                 visit(&event)?;
                 let json = serde_json::to_vec(&event)?.into();
@@ -66,8 +71,11 @@ impl Input {
             encoded.collect()
         };
         let mut round = |events| -> Result<Round> {
-            let body = stretch(events)?;
-            Ok(Round { body, tails: [stretch(TAIL_EVENTS)?, stretch(TAIL_EVENTS)?] })
+            let body = stretch(events, rate)?;
+            Ok(Round {
+                body,
+                tails: [stretch(TAIL_EVENTS, TAIL_RATE)?, stretch(TAIL_EVENTS, TAIL_RATE)?],
+            })
         };
         Ok(Self { warm_up: round(warm_up)?, measured: round(measured)?, grace })
     }

@@ -45,8 +45,8 @@ pub struct Options {
     #[arg(long, default_value_t = 2_000_000, value_parser = clap::value_parser!(u64).range(5_000..))]
     events: u64,
     /// The number of events in a second of event time
-    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(100..))]
-    event_rate: u32,
+    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u64).range(100..))]
+    event_rate: u64,
     /// The number of runs behind each median. Only a side's best variant is run more than once
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,

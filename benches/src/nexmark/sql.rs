@@ -163,7 +163,7 @@ impl Database {
     /// The rows of windows that end after `open_from` may be left out.
     pub fn answer(&self, query: Query, open_from: i64) -> Result<Answer> {
         let mut statement = self.0.prepare(&statement(query))?;
-        let names = Vec::from_iter(statement.column_names().into_iter().map(String::from));
+        let names = Vec::from_iter(statement.column_names().map(String::from));
         let (mut answer, mut rows) = (Answer::new(query.is_updating()), statement.query([])?);
         let (mut number, mut has_required_rows) = (0, false);
         while let Some(found) = rows.next()? {

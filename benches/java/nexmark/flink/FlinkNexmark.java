@@ -29,9 +29,7 @@ public final class FlinkNexmark {
             schema.primaryKey(query.key());
             output.option("key.format", "json");
         }
-        var pipeline = results.insertInto(output.schema(schema.build()).build());
-        if (Boolean.getBoolean("explain")) { System.err.println(pipeline.explain()); }
-        pipeline.execute().await();
+        results.executeInsert(output.schema(schema.build()).build()).await();
     }
 
     /** Flink's configuration, and with the prefixes `source:` and `sink:` the options of the two connectors. */

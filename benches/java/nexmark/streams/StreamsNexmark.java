@@ -1,13 +1,9 @@
 import java.time.Duration;
-import java.util.Map;
 import java.util.Properties;
 import org.apache.kafka.common.serialization.Serdes;
 import org.apache.kafka.streams.KafkaStreams;
 import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.kstream.Produced;
-import org.apache.kafka.streams.state.RocksDBConfigSetter;
-import org.rocksdb.CompressionType;
-import org.rocksdb.Options;
 
 /**
  * Runs one query of Nexmark on Kafka Streams until it is killed. Its arguments are those of benches/src/nexmark/side.rs.
@@ -59,16 +55,5 @@ public final class StreamsNexmark {
             case "q20" -> Joins.q20(events).to(output, keyed);
             default -> throw new IllegalArgumentException("no such query: " + query);
         }
-    }
-
-    /** Larger memtables, and no compression. */
-    public static final class RoomyRocksDb implements RocksDBConfigSetter {
-        @Override
-        public void setConfig(String store, Options options, Map<String, Object> settings) {
-            options.setWriteBufferSize(64 << 20).setCompressionType(CompressionType.NO_COMPRESSION);
-        }
-
-        @Override
-        public void close(String store, Options options) { }
     }
 }

@@ -1,6 +1,7 @@
 //! A side's process, as seen from outside. Linux only.
 
 use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -11,6 +12,14 @@ use anyhow::{Context, Result, ensure};
 const MICROS_PER_TICK: f64 = 10_000.0;
 pub const PATIENCE: Duration = Duration::from_secs(1200);
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
+
+/// The CPU time of the process or the thread that has this folder in `/proc`.
+pub fn cpu_micros_of(folder: &Path) -> Result<f64> {
+    let stat = std::fs::read_to_string(folder.join("stat"))?;
+    let (_, after_name) = stat.rsplit_once(')').context("unknown /proc format")?;
+    let user_and_system = after_name.split_whitespace().skip(11).take(2);
+    Ok(user_and_system.map(str::parse::<f64>).sum::<Result<f64, _>>()? * MICROS_PER_TICK)
+}
 
 /// A child that is killed when this is dropped.
 pub struct Process {
@@ -76,10 +85,17 @@ impl Process {
     }
 
     pub fn cpu_micros(&self) -> Result<f64> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
-        let (_, after_name) = stat.rsplit_once(')').context("unknown /proc format")?;
-        let user_and_system = after_name.split_whitespace().skip(11).take(2);
-        Ok(user_and_system.map(str::parse::<f64>).sum::<Result<f64, _>>()? * MICROS_PER_TICK)
+        cpu_micros_of(Path::new(&format!("/proc/{}", self.child.id())))
+    }
+
+    /// The folders in `/proc` of the threads in which a JVM compiles. Any other process has none.
+    pub fn compiler_threads(&self) -> Result<Vec<PathBuf>> {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id()))?;
+        let compiles = |thread: &PathBuf| {
+            let name = std::fs::read_to_string(thread.join("comm")).unwrap_or_default();
+            name.starts_with("C1 Compiler") || name.starts_with("C2 Compiler")
+        };
+        Ok(threads.flatten().map(|thread| thread.path()).filter(compiles).collect())
     }
 
     pub fn peak_rss_mb(&self) -> Result<f64> {

@@ -1,5 +1,6 @@
 //! One run of one variant, as a process of its own that is measured from outside.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -17,7 +18,7 @@ use super::watch::Watch;
 use crate::data::{Broker, Observer};
 use crate::job::name;
 use crate::measure::Figures;
-use crate::process::Process;
+use crate::process::{Process, cpu_micros_of};
 
 /// Windows can close this long after a side has committed the records that close them.
 const CLOSING_DELAY: Duration = Duration::from_secs(1);
@@ -28,7 +29,7 @@ const AWAITED_COMMITS: u32 = 2 * 3 * 3;
 
 pub struct Measurement {
     pub figures: Figures,
-    /// With the start and the warm-up.
+    /// With the start and the warm-up, and a JVM's compilers.
     pub whole_cpu: Duration,
 }
 
@@ -85,6 +86,7 @@ impl Trials<'_> {
             feed: Feed::create(self.broker, &job.input)?,
             watch: Watch::new(self.broker, id, &job.input)?,
             process: Process::spawn(&mut variant.command(self.options, &job)?)?,
+            compilers: Vec::new(),
             deadline: Instant::now() + time_limit,
             cpu_limit,
             paces_tails: variant.side == Side::Java && self.query.is_windowed(),
@@ -99,7 +101,8 @@ impl Trials<'_> {
         trial.await_rest(quiet)?;
         // No sooner, since Millbeck's joins and windows wait for input that is in an open transaction.
         trial.stage(measured)?;
-        let start = Sample::of(&trial.process)?;
+        trial.compilers = trial.process.compiler_threads()?;
+        let start = Sample::of(&trial.process, &trial.compilers)?;
         trial.release(measured)?;
         let mut end = trial.await_rest(quiet)?;
         if let Err(wrong) = self.check(&observer, id) {
@@ -109,9 +112,10 @@ impl Trials<'_> {
             end = later;
         }
 
+        let cpu = (end.cpu - start.cpu).saturating_sub(end.compiling - start.compiling);
         let events = measured.events() as f64;
         let figures = Figures {
-            cpu_us_per_record: (end.cpu - start.cpu).as_secs_f64() * 1e6 / events,
+            cpu_us_per_record: cpu.as_secs_f64() * 1e6 / events,
             records_per_s: events / (end.time - start.time).as_secs_f64(),
             peak_rss_mb: trial.process.peak_rss_mb()?,
             disk_mb: [0.0; 2],
@@ -129,12 +133,18 @@ impl Trials<'_> {
 #[derive(Clone, Copy)]
 struct Sample {
     time: Instant,
+    /// The whole process's.
     cpu: Duration,
+    /// The part of `cpu` that the compiler threads have taken.
+    compiling: Duration,
 }
 
 impl Sample {
-    fn of(process: &Process) -> Result<Self> {
-        Ok(Self { time: Instant::now(), cpu: Duration::from_micros(process.cpu_micros()? as u64) })
+    fn of(process: &Process, compilers: &[PathBuf]) -> Result<Self> {
+        let compiling = compilers.iter().map(|it| cpu_micros_of(it)).sum::<Result<f64>>()?;
+        let [cpu, compiling] =
+            [process.cpu_micros()?, compiling].map(|it| Duration::from_micros(it as u64));
+        Ok(Self { time: Instant::now(), cpu, compiling })
     }
 }
 
@@ -143,6 +153,9 @@ struct Trial {
     feed: Feed,
     watch: Watch<Sample>,
     process: Process,
+    /// A JVM's compiler threads, whose CPU is not counted. They are still busy after the warm-up, but would not be
+    /// in an application that had run for long.
+    compilers: Vec<PathBuf>,
     deadline: Instant,
     cpu_limit: Option<Duration>,
     /// Whether each tail is held back until the side has committed all before it. In Kafka Streams, one partition's
@@ -176,7 +189,7 @@ impl Trial {
     fn await_rest(&mut self, quiet: Duration) -> Result<Sample> {
         let sample = || {
             ensure!(!self.process.has_ended()?, "failed");
-            let sample = Sample::of(&self.process)?;
+            let sample = Sample::of(&self.process, &self.compilers)?;
             ensure!(sample.time < self.deadline, "abandoned at the time limit");
             let is_in_the_race = self.cpu_limit.is_none_or(|limit| sample.cpu < limit);
             ensure!(is_in_the_race, "abandoned, far behind its side's best");

@@ -97,6 +97,8 @@ impl Variant {
         command.args(["-cp", classpath, "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"]);
         // A JVM that is killed leaves the libraries that it has unpacked behind.
         command.arg(format!("-Djava.io.tmpdir={}", job.state_dir.display()));
+        // A compiler thread that ended could no longer be told from the rest of the process.
+        command.arg("-XX:-UseDynamicNumberOfCompilerThreads");
         if self.switches.contains(&"tuned") {
             command.args(TUNED_JVM);
         }

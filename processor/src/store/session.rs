@@ -134,7 +134,8 @@ impl<K: Send + 'static, V: Send + 'static> SessionStore<'_, K, V> {
         self.write(key, start, end, None)
     }
 
-    /// Deletes the key's session with the `old` start and end, and puts one with the `new`. It is cheaper than the two calls.
+    /// Deletes a session that [`find`](Self::find) has given, with the `old` start and end, and puts one with the
+    /// `new`, which must span those. It is cheaper than the two calls.
     #[doc(hidden)]
     pub fn replace(
         &mut self,

@@ -291,9 +291,11 @@ fn a_foreign_row_reaches_any_number_of_dependants_in_slices() {
 
 #[test]
 fn a_long_session_and_a_users_queue_do_not_walk_over_their_deletions() {
-    let session = built(|_, input| {
-        drop(input.group_by_key().windowed_by(SessionWindows::of_gap(HOUR)).count("counts"))
-    });
+    let session = |store: Materialized<i64>| {
+        built(|_, input| {
+            drop(input.group_by_key().windowed_by(SessionWindows::of_gap(HOUR)).count(store))
+        })
+    };
     let queue = |backwards: bool| {
         built(move |builder, input| {
             let store = builder.store(StoreBuilder::key_value("queue", Utf8, Utf8));
@@ -315,13 +317,15 @@ fn a_long_session_and_a_users_queue_do_not_walk_over_their_deletions() {
             });
         })
     };
-    for topology in [session, queue(false), queue(true)] {
+    let tombstones_passed = |topology| {
         let mut task = Stepper::new(&topology, &["in"], false);
         (1..=MANY).for_each(|time| task.feed(0, b"hot", b"", time as i64));
-        assert!(
-            (MANY..20 * MANY).contains(&task.tombstones_passed()),
-            "{}",
-            task.tombstones_passed()
-        );
+        task.tombstones_passed()
+    };
+    let uncached = session(Materialized::named("counts").without_cache());
+    for passed in [uncached, queue(false), queue(true)].map(tombstones_passed) {
+        assert!((MANY..20 * MANY).contains(&passed), "{passed}");
     }
+    // Behind the record cache, a session grows in place.
+    assert_eq!(tombstones_passed(session("counts".into())), 0);
 }

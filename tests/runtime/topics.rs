@@ -1,7 +1,8 @@
 //! Topics on a real broker: how ours are made and kept, and what happens when any of them changes.
 
+use millbeck::dsl::StreamsBuilder;
 use millbeck::serdes::{I64, Utf8};
-use millbeck::{ConfigBuilder, ErrorKind, Sink, Topology};
+use millbeck::{ConfigBuilder, ErrorKind, Optimization, Sink, Topology};
 
 use crate::bed::*;
 use crate::topologies::*;
@@ -133,6 +134,37 @@ async fn a_stateful_input_that_grows_is_an_error_while_running_and_at_the_next_s
         };
         assert_mentions(&error, &["2 partitions", &format!("{input:?} has 4")]);
         bed.assert_counted(&output, 10, 1).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_failure_that_a_grown_input_has_caused_is_reported_as_that() {
+    for is_strict in [false, true] {
+        let bed = Bed::kafka();
+        let (accounts, payments) = tokio::join!(bed.topic("accounts", 4), bed.topic("payments", 4));
+        let builder = StreamsBuilder::new();
+        let table = builder.table(&*accounts, Utf8, Utf8);
+        let _ = builder.stream(&*payments, Utf8, Utf8).left_join_table(
+            &table,
+            "paid",
+            move |_, _, account| {
+                anyhow::ensure!(!is_strict || account.is_some(), "there is no such account");
+                Ok(())
+            },
+        );
+        // Neither a commit nor a look at the topics comes before the failure.
+        let unwatchful = |config: ConfigBuilder| {
+            config.set("commit.interval.ms", 300_000).set("topics.check.interval.ms", 300_000)
+        };
+        bed.produce_keys(&accounts, 200, 1).await;
+        let application =
+            bed.start_with(&builder.build(Optimization::NONE).unwrap(), unwatchful).await;
+        within(application.drain()).await.unwrap();
+        bed.broker().grow_topic(&payments, 6).await;
+        bed.produce_keys(&payments, 200, 1).await;
+        let error = within(application.failed()).await;
+        assert_mentions(&error, &["from 4 to 6 partitions", &payments, "savepoint restore"]);
     }
 }
 

@@ -32,7 +32,7 @@ use crate::state::local_state;
 use crate::tasks::TaskContext;
 use crate::tasks::actor::OpenStores;
 use crate::tasks::round::{Event, Round, RoundFailure};
-use crate::topics::{AppContext, Topics};
+use crate::topics::{AppContext, Topics, partitioning};
 
 pub(crate) struct TaskManager {
     context: Arc<TaskContext>,
@@ -261,7 +261,10 @@ impl TaskManager {
                     self.restarts.entry(task).or_default().schedule(&self.context.app.config);
                 }
                 None if is_transient(&failure.error) => outcome = outcome.and(Err(failure.error)),
-                None => return Err(failure.error),
+                None if task.is_none() => return Err(failure.error),
+                None => {
+                    return Err(partitioning::root_cause(&self.context.app, failure.error).await);
+                }
             }
         }
         outcome

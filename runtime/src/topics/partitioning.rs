@@ -44,6 +44,21 @@ pub(crate) async fn check_counts(app: &AppContext, tasks: &[TaskId]) -> Result<(
     }
 }
 
+/// The error to report for a task's fatal `failure`. Once a store's input has grown, keys reach tasks that lack
+/// their state, and a check of the keys or the user's code can fail on that before the next commit finds the cause.
+pub(crate) async fn root_cause(app: &AppContext, failure: Error) -> Error {
+    let tasks = Vec::from_iter(app.topic_plan().tasks());
+    match timeout(app.config.request_timeout(), check_counts(app, &tasks)).await {
+        Ok(Err(grown))
+            if grown.kind() == ErrorKind::Topic && failure.kind() != ErrorKind::Storage =>
+        {
+            tracing::info!("a task failed after an input had grown: {failure}");
+            grown
+        }
+        _ => failure,
+    }
+}
+
 /// Fails if a repartition topic that is about to be created would partition keys differently from the
 /// changelog or the other inputs of a store that it feeds. Nothing has been written yet, so a setting can
 /// still fix it.

@@ -72,7 +72,7 @@ impl ByteStore {
         if let Some(value) = layers.find_map(|layer| layer.get(hashed)) {
             return Ok(value.map(read));
         }
-        if let Some(mut saved) = self.saved_since(self.spec.layout.times(hashed.key()).0) {
+        if let Some(mut saved) = self.saved_since(|| self.spec.layout.times(hashed.key()).0) {
             return Ok(saved.find_map(|layer| layer.get(hashed)).flatten().map(read));
         }
         let prefix_length = self.spec.layout.prefix_length();
@@ -121,7 +121,7 @@ impl ByteStore {
         let prefix_length = layout.prefix_length();
         let stretches = segments.iter().map(|&segment| Stretch { segment, prefix_length, rows });
         let key = selection.key().map(Hashed::new);
-        let saved = key.and_then(|_| self.saved_since(*selection.times.start()));
+        let saved = key.and_then(|_| self.saved_since(|| *selection.times.start()));
         let reads_base = saved.is_none();
         for layer in self.layers(view).chain(saved.into_iter().flatten()) {
             let mut add_run =
@@ -148,9 +148,12 @@ impl ByteStore {
     /// The cached layers that have every saved window or session from `time` on, if the base need not be read.
     /// No other row's time is sure to be at most the store's latest.
     #[inline]
-    fn saved_since(&self, time: Timestamp) -> Option<impl Iterator<Item = &Layer>> {
+    fn saved_since(
+        &self,
+        time: impl FnOnce() -> Timestamp,
+    ) -> Option<impl Iterator<Item = &Layer>> {
         (self.spec.layout.has_windows() && self.spec.is_persistent())
-            .then(|| self.cache.saved_since(time))?
+            .then(|| self.cache.saved_since(time()))?
     }
 
     /// The error for a failed read. Also marks the file as damaged, if `cause` shows that it is.

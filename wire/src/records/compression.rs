@@ -68,7 +68,8 @@ impl Compressor {
         if self.codec == Compression::None {
             return Ok((bytes, self.codec));
         }
-        let mut packed = bytes[..start].to_vec();
+        let mut packed = Vec::with_capacity(start + bytes.len() / 2);
+        packed.extend_from_slice(&bytes[..start]);
         self.append(&bytes[start..], &mut packed).map_err(damaged)?;
         Ok((packed, self.codec))
     }

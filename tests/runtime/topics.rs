@@ -155,7 +155,14 @@ async fn a_failure_that_a_grown_input_has_caused_is_reported_as_that() {
         );
         // Neither a commit nor a look at the topics comes before the failure.
         let unwatchful = |config: ConfigBuilder| {
-            config.set("commit.interval.ms", 300_000).set("topics.check.interval.ms", 300_000)
+            let config =
+                config.set("commit.interval.ms", 300_000).set("topics.check.interval.ms", 300_000);
+            // With no check of the keys, it is the joiner that fails.
+            if is_strict {
+                config.set("partitioners", format!("{payments}:custom"))
+            } else {
+                config
+            }
         };
         bed.produce_keys(&accounts, 200, 1).await;
         let application =

@@ -1,13 +1,18 @@
 //! Global stores, and stores that are fed by their own topic.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
 use millbeck::serdes::Utf8;
-use millbeck::{ErrorKind, Record, StoreBuilder, Topology};
+use millbeck::{ErrorKind, Record, Serde, StoreBuilder, Topology};
 
 use crate::bed::*;
 use crate::topologies::*;
 
 on_both_clusters!(
     a_global_store_is_loaded_first_and_kept_current,
+    a_restore_lets_the_service_run_within_a_fetch,
     a_fed_store_is_restored_only_up_to_its_committed_offset,
     a_topic_that_is_missing_or_not_copartitioned_is_refused,
 );
@@ -59,6 +64,48 @@ async fn a_global_store_is_loaded_first_and_kept_current(mut bed: Bed) {
         bed.values(&output).await,
         ["v8999", "v8998", "v8997", "-", "now", "-", "changed", "now", "-", "changed"]
     );
+}
+
+/// Takes longer for each row than an actor may work without yielding, and counts the rows.
+struct Slow(Arc<AtomicUsize>);
+
+impl Serde for Slow {
+    type Item = String;
+
+    fn serialize(&self, item: &String, out: &mut Vec<u8>) -> anyhow::Result<()> {
+        Utf8.serialize(item, out)
+    }
+
+    fn deserialize(&self, bytes: &[u8]) -> anyhow::Result<String> {
+        std::thread::sleep(Duration::from_millis(1));
+        self.0.fetch_add(1, Ordering::Relaxed);
+        Utf8.deserialize(bytes)
+    }
+}
+
+async fn a_restore_lets_the_service_run_within_a_fetch(bed: Bed) {
+    const ROWS: usize = 200;
+    let ((input, output), rows) = (bed.in_and_out(1).await, bed.topic("rows", 1).await);
+    bed.produce_keys(&rows, ROWS, 1).await;
+    let (mut builder, decoded) = (Topology::builder(), Arc::new(AtomicUsize::new(0)));
+    builder.global_store(&rows, StoreBuilder::key_value("rows", Utf8, Slow(decoded.clone())));
+    let source = builder.source(input, Utf8, Utf8);
+    builder.sink(output, source, Utf8, Utf8);
+
+    // The test's runtime has one thread, so this runs only when the restore yields.
+    let service = tokio::spawn(async move {
+        let (mut seen, mut most_at_once) = (0, 0);
+        while seen < ROWS {
+            tokio::task::yield_now().await;
+            let before = std::mem::replace(&mut seen, decoded.load(Ordering::Relaxed));
+            most_at_once = most_at_once.max(seen - before);
+        }
+        most_at_once
+    });
+    let application = bed.start(&builder.build().unwrap()).await;
+    // tokio may poll either of two tasks that have yielded first.
+    assert!(matches!(within(service).await.unwrap(), 1..=2));
+    assert_eq!(finish(application).await.restored, ROWS as u64);
 }
 
 async fn a_fed_store_is_restored_only_up_to_its_committed_offset(mut bed: Bed) {

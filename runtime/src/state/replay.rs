@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::stream::{BoxStream, SelectAll};
 use futures::{Stream, StreamExt, TryStreamExt};
 use millbeck_core::serdes::Pending;
-use millbeck_core::{Fetched, LogPosition, TaskId, TopicPartition};
+use millbeck_core::{Error, Fetched, LogPosition, TaskId, TopicPartition};
 use millbeck_processor::store::{Backing, StorePlan};
 use millbeck_stores::{ByteStore, TaskState, WARM_RECORDS};
 use tokio::time::sleep;
@@ -112,18 +112,24 @@ impl<'a> Replay<'a> {
     }
 
     /// Writes a chunk to its store, advances the store's mark, and returns how many records were written.
+    /// A chunk can have megabytes of records, so this takes as many turns on the tokio worker as it needs.
     pub async fn apply(&mut self, chunk: Chunk, stores: &mut Stores<'_>) -> Result<u64> {
         let (context, plan) = (self.context, self.plan(self.cursors[chunk.cursor].store));
         let cursor = &mut self.cursors[chunk.cursor];
-        let rejected = rejected(context, plan, cursor, &chunk).await?;
-        let turn = self.pace.turn().await;
-        let records = stores.with(context, |state| {
-            let store = &mut state.stores[cursor.store];
-            store.bounds_mut().present = context.app.present();
-            write(store, cursor, &chunk, &rejected)
-        })?;
-        turn.end().await;
-        Ok(records)
+        let rejected = rejected(context, plan, cursor, &chunk, &self.pace).await?;
+        let mut writer = Writer { chunk, rejected, next: 0, written: 0 };
+        loop {
+            let turn = self.pace.turn().await;
+            let is_done = stores.with(context, |state| {
+                let store = &mut state.stores[cursor.store];
+                store.bounds_mut().present = context.app.present();
+                writer.write(store, cursor, || turn.is_over())
+            })?;
+            turn.end().await;
+            if is_done {
+                return Ok(writer.written);
+            }
+        }
     }
 
     fn plan(&self, store: usize) -> &'a StorePlan {
@@ -142,10 +148,19 @@ async fn rejected(
     plan: &StorePlan,
     cursor: &Cursor,
     chunk: &Chunk,
+    pace: &Pace,
 ) -> Result<Vec<i64>> {
+    if plan.followed_topic().is_none() {
+        return Ok(Vec::new());
+    }
     let (records, offsets) = (&chunk.batch.records, cursor.position.offset..chunk.end);
     let (policy, mut rejected) = (&context.app.config.task.error_policy, Vec::new());
-    for index in 0..if plan.followed_topic().is_some() { records.len() } else { 0 } {
+    let mut turn = pace.turn().await;
+    for index in 0..records.len() {
+        if turn.is_over() {
+            turn.end().await;
+            turn = pace.turn().await;
+        }
         let mut waited = Duration::ZERO;
         while let Some((record, &offset)) = records.get(index).filter(|it| offsets.contains(it.1)) {
             match plan.admits(&record, (&cursor.log, offset), policy) {
@@ -157,9 +172,13 @@ async fn rejected(
                     break;
                 }
             }
+            // Other actors may be waiting for the turn.
+            turn.end().await;
             sleep(Pending::RETRY_PAUSE).await;
+            turn = pace.turn().await;
         }
     }
+    turn.end().await;
     // Count only for global stores. A task counts the skipped records of its own input as it processes
     // them.
     if matches!(plan.backing, Backing::Global(_)) {
@@ -168,28 +187,92 @@ async fn rejected(
     Ok(rejected)
 }
 
-/// Writes the chunk's records from the cursor on, except the `rejected` ones, and returns their number.
-fn write(
-    store: &mut ByteStore,
-    cursor: &mut Cursor,
-    chunk: &Chunk,
-    rejected: &[i64],
-) -> Result<u64> {
-    let (offsets, mut records) = (cursor.position.offset..chunk.end.max(cursor.position.offset), 0);
-    let is_wanted =
-        |offset: &i64| offsets.contains(offset) && rejected.binary_search(offset).is_err();
-    let all = &chunk.batch.records;
-    for (index, (record, &offset)) in all.iter().enumerate().filter(|(_, it)| is_wanted(it.1)) {
-        if index.is_multiple_of(WARM_RECORDS) {
-            store.warm_for_restore(
-                (index..).take(WARM_RECORDS).map_while(|it| Some(all.get(it)?.0)),
-            );
+/// Writes a chunk's records from the cursor on, except the `rejected` offsets.
+struct Writer {
+    chunk: Chunk,
+    rejected: Vec<i64>,
+    /// The index in the chunk of the record to look at next.
+    next: usize,
+    written: u64,
+}
+
+impl Writer {
+    /// Writes until the chunk is done, which it returns, or until `is_over`. Either way the cursor and the
+    /// store's mark stand at the first record that is left.
+    fn write(
+        &mut self,
+        store: &mut ByteStore,
+        cursor: &mut Cursor,
+        is_over: impl Fn() -> bool,
+    ) -> Result<bool> {
+        let (Chunk { batch, end, .. }, before) = (&self.chunk, self.written);
+        let offsets = cursor.position.offset..cursor.position.offset.max(*end);
+        let mut reached = offsets.end;
+        while let Some((record, &offset)) = batch.records.get(self.next) {
+            if offsets.contains(&offset) && self.rejected.binary_search(&offset).is_err() {
+                if self.written.is_multiple_of(WARM_RECORDS as u64) {
+                    if self.written > before && is_over() {
+                        reached = offset;
+                        break;
+                    }
+                    let ahead = (self.next..).take(WARM_RECORDS);
+                    store.warm_for_restore(ahead.map_while(|it| Some(batch.records.get(it)?.0)));
+                }
+                let locate = |error: Error| error.on_partition(&cursor.log).at_offset(offset);
+                store.restore(record).map_err(locate)?;
+                self.written += 1;
+            }
+            self.next += 1;
         }
-        store.restore(record).map_err(|error| error.on_partition(&cursor.log).at_offset(offset))?;
-        records += 1;
+        cursor.position = LogPosition { offset: reached, leader_epoch: batch.leader_epoch };
+        store.advance_mark(cursor.place, Some(cursor.position), None);
+        let is_done = reached == offsets.end;
+        cursor.caught_up = is_done && batch.caught_up && *end == batch.next_offset;
+        Ok(is_done)
     }
-    cursor.position = LogPosition { offset: offsets.end, leader_epoch: chunk.batch.leader_epoch };
-    store.advance_mark(cursor.place, Some(cursor.position), None);
-    cursor.caught_up = chunk.batch.caught_up && chunk.end == chunk.batch.next_offset;
-    Ok(records)
+}
+
+#[cfg(test)]
+mod tests {
+    use millbeck_core::RawRecord;
+    use millbeck_stores::{Home, Layout, Log, Mark, Now, Shape, StoreSpec, View};
+
+    use super::*;
+
+    #[test]
+    fn a_chunk_is_written_in_turns_and_the_mark_always_says_how_far() {
+        let log = TopicPartition::new("log", 0);
+        let mut store = ByteStore::new(StoreSpec {
+            name: "rows".into(),
+            layout: Layout::plain(Shape::KeyValue),
+            home: Home::Memory,
+            log: Log::Changelog(log.clone()),
+            cached: false,
+            log_headers: Default::default(),
+        });
+        store.set_mark(Mark { positions: vec![10], ..Mark::default() });
+        // Compaction has left the even offsets.
+        let offsets = || (0..100_i64).step_by(2);
+        let mut batch = Fetched { next_offset: 101, caught_up: true, ..Fetched::default() };
+        for offset in offsets() {
+            let key = offset.to_be_bytes();
+            let record = RawRecord { key: Some(&key), value: Some(b"row"), ..Default::default() };
+            batch.records.push(record, offset);
+        }
+        let chunk = Chunk::new(batch.into(), i64::MAX);
+        let mut writer = Writer { chunk, rejected: vec![20], next: 0, written: 0 };
+        let mut cursor = Cursor::new(0, 0, log, 10.into());
+
+        for (reached, is_done) in [(44, false), (76, false), (101, true)] {
+            assert_eq!(writer.write(&mut store, &mut cursor, || true).unwrap(), is_done);
+            assert_eq!((cursor.position.offset, cursor.caught_up), (reached, is_done));
+            assert_eq!(store.mark().unwrap().positions, [reached]);
+            for offset in offsets() {
+                let row = store.get(View::Latest, &offset.to_be_bytes(), Now::default(), |_| ());
+                let is_due = (10..reached).contains(&offset) && offset != 20;
+                assert_eq!(row.unwrap().is_some(), is_due, "{offset} of {reached}");
+            }
+        }
+        assert_eq!(writer.written, 44);
+    }
 }

@@ -1,14 +1,14 @@
 //! Checks a sample of a starting task's stored rows: that they decode, that lookups can find their keys, and how
 //! those are partitioned. The module `placement` compares that with the keys of new input.
 
-use millbeck_stores::{KeyRange, Layout, Now, Selection, Shape, View};
+use millbeck_stores::{Layout, Now, Shape};
 
 use super::{RowSample, Task};
 use crate::flow::Failure;
 use crate::placement::Feeder;
 
-/// A starting task checks this many keys at each end of each store.
-const STORED_SAMPLES: usize = 32;
+/// A starting task checks this many rows of each store.
+const STORED_SAMPLES: usize = 64;
 
 impl Task {
     /// Samples the rows that the stores hold already. New input must be partitioned as their keys are.
@@ -20,13 +20,10 @@ impl Task {
             let samplers = inputs.iter().zip(&env.samplers).filter(|it| feeds(it.0.source));
             let places = samplers.map(|(_, sampler)| sampler.place);
             let place = places.max_by_key(|it| it.partitions).filter(|it| it.partitions > 1);
-            let mut rows =
-                store.scan(View::Latest, Selection::plain(KeyRange::default()), Now::default());
+            // A file that cannot be read fails again when a record needs it.
+            let rows = store.sample(STORED_SAMPLES, Now::default()).unwrap_or_default();
             let mut sample = RowSample::new(plan);
-            for count in 0..2 * STORED_SAMPLES {
-                // A file that cannot be read fails again when a record needs it.
-                let row = if count < STORED_SAMPLES { rows.next() } else { rows.next_back() };
-                let Some(Ok((whole_key, value))) = row else { break };
+            for (whole_key, value) in rows {
                 let key = match plan.layout.shape {
                     Shape::KeyValue => whole_key.clone(),
                     _ => Layout::user_key(&whole_key),

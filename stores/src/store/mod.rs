@@ -22,6 +22,7 @@ mod live_rows;
 mod moves;
 mod read;
 mod read_cache;
+mod sample;
 mod scan;
 mod segments;
 mod slots;

@@ -87,7 +87,10 @@ impl World {
     }
 
     pub fn run(mut self, steps: usize) {
-        for _ in 0..steps {
+        for step in 0..steps {
+            if step % 20 == 0 {
+                self.check_sample();
+            }
             match self.random.random_range(0..100) {
                 0..32 => self.write(),
                 32..36 => self.move_session(),
@@ -355,6 +358,18 @@ impl World {
     fn warm(&mut self, key: &[u8], timestamp: Timestamp) {
         let record = |key| RawRecord { key, timestamp, ..RawRecord::default() };
         self.store().warm([Some(key), None].into_iter().map(record));
+    }
+
+    /// A sample has different rows that a scan gives too, and as many as it can.
+    fn check_sample(&self) {
+        let (store, now) = (&self.state.stores[0], now(&self.latest));
+        for count in [1, 4, 30] {
+            let sample = BTreeMap::from_iter(store.sample(count, now).unwrap());
+            let all = store.scan(View::Latest, Selection::plain(KeyRange::default()), now);
+            let all = BTreeMap::from_iter(all.map(Result::unwrap));
+            assert_eq!(sample.len(), count.min(all.len()));
+            assert!(sample.iter().all(|(key, value)| all.get(key) == Some(value)));
+        }
     }
 
     fn compare(&mut self, view: View) {

@@ -113,8 +113,11 @@ impl<B> CommitState<B> {
     pub fn alarm(&self, has_calls: bool) -> Option<Instant> {
         match self.phase {
             Phase::AtBarrier { deadline, .. } => Some(deadline),
-            Phase::Stopped => None,
-            _ => self.give_up_at.filter(|_| has_calls && !self.has_asked_for_commit),
+            // These cannot ask for a commit, so an alarm that has passed would wake the actor without end.
+            Phase::Sealed { .. } | Phase::Stopped => None,
+            Phase::Working | Phase::SatOut { .. } => {
+                self.give_up_at.filter(|_| has_calls && !self.has_asked_for_commit)
+            }
         }
     }
 
@@ -260,6 +263,19 @@ mod tests {
         assert!(state.committed().is_some() && !state.is_stopped() && !state.takes_input());
         state.meet_barrier(now);
         assert!(state.seal(2, now) && state.committed().is_some() && state.is_stopped());
+    }
+
+    #[test]
+    fn a_finishing_task_sleeps_through_a_commit_that_outlasts_its_time_for_calls() {
+        let now = Instant::now();
+        let mut state = CommitState::new(now);
+        state.meet_barrier(now);
+        state.seal(1, now);
+        state.finish(now);
+        assert_eq!((asks(&mut state, true, now), state.alarm(true)), (false, None));
+        state.committed();
+        assert_eq!(state.alarm(true), Some(now));
+        assert_eq!((asks(&mut state, true, now), state.alarm(true)), (true, None));
     }
 
     #[test]

@@ -65,6 +65,16 @@ impl Folder {
         folder
     }
 
+    fn with_a_bad_page() -> Self {
+        let folder = Self::with_sample();
+        folder.edit(|mut file| {
+            let page = find(&file, b"key-1001key-1002") / 4096 * 4096;
+            file[page..][..4096].fill(0xff);
+            file
+        });
+        folder
+    }
+
     fn edit(&self, change: impl FnOnce(Vec<u8>) -> Vec<u8>) {
         fs::write(self.file(), change(fs::read(self.file()).unwrap())).unwrap();
     }
@@ -149,18 +159,23 @@ fn a_damaged_file_is_set_aside_when_it_is_opened() {
 
 #[test]
 fn a_file_that_fails_in_use_is_set_aside_when_it_is_closed() {
-    let folder = Folder::with_sample();
-    folder.edit(|mut file| {
-        let page = find(&file, b"key-1001key-1002") / 4096 * 4096;
-        file[page..][..4096].fill(0xff);
-        file
-    });
+    let folder = Folder::with_a_bad_page();
     let open = folder.open_as(Shape::KeyValue, false).unwrap();
     assert!(!open.1.is_damaged());
     assert_eq!(open.keys().unwrap_err().kind(), ErrorKind::Storage);
     assert!(open.1.is_damaged());
     drop(open);
     assert!(folder.is_set_aside() && !folder.file().exists());
+}
+
+#[test]
+fn a_sample_keeps_the_rows_before_a_read_that_fails() {
+    let folder = Folder::with_a_bad_page();
+    let mut open = folder.open_as(Shape::KeyValue, false).unwrap();
+    let sample = open.store().sample(4000, Now::default());
+    assert!((1..=1001).contains(&sample.len()), "{}", sample.len());
+    assert_eq!(&sample[0].0[..], b"key-0000");
+    assert!(open.1.is_damaged());
 }
 
 #[test]

@@ -20,10 +20,8 @@ impl Task {
             let samplers = inputs.iter().zip(&env.samplers).filter(|it| feeds(it.0.source));
             let places = samplers.map(|(_, sampler)| sampler.place);
             let place = places.max_by_key(|it| it.partitions).filter(|it| it.partitions > 1);
-            // A file that cannot be read fails again when a record needs it.
-            let rows = store.sample(STORED_SAMPLES, Now::default()).unwrap_or_default();
             let mut sample = RowSample::new(plan);
-            for (whole_key, value) in rows {
+            for (whole_key, value) in store.sample(STORED_SAMPLES, Now::default()) {
                 let key = match plan.layout.shape {
                     Shape::KeyValue => whole_key.clone(),
                     _ => Layout::user_key(&whole_key),

@@ -3,8 +3,6 @@
 //! After a restore a layer can have millions of rows. A scan would sort them all, which stalls the task's
 //! thread, and every later write to that layer would then have to keep the order.
 
-use millbeck_core::Error;
-
 use super::{ByteStore, View};
 use crate::layer::{Hashed, Layer};
 use crate::layout::{Now, Shape};
@@ -13,14 +11,15 @@ use crate::row::split_segment;
 use crate::selection::Selection;
 
 impl ByteStore {
-    /// `count` of the rows that a scan of the whole store gives, or all if it has fewer.
-    pub fn sample(&self, count: usize, now: Now) -> Result<Vec<(Blob, Blob)>, Error> {
+    /// `count` of the rows that a scan of the whole store gives, or all if it has fewer. A read that fails
+    /// ends the sample early; it fails again, with its cause, when a record needs that row.
+    pub fn sample(&self, count: usize, now: Now) -> Vec<(Blob, Blob)> {
         let in_memory = Vec::from_iter(from_both_ends(self.live_rows_in_memory(now), count));
         if in_memory.len() == count {
-            return Ok(in_memory);
+            return in_memory;
         }
         let scan = self.scan(View::Latest, Selection::plain(KeyRange::default()), now);
-        from_both_ends(scan, count).collect()
+        from_both_ends(scan, count).map_while(Result::ok).collect()
     }
 
     /// The layers' rows that are not deleted, replaced or expired, in the order of their writing within each.
@@ -74,6 +73,6 @@ fn a_sample_of_restored_rows_sorts_nothing() {
         store.restore(record).unwrap();
     }
     // A scan would give 1 and 9.
-    let sample = store.sample(2, Now::default()).unwrap();
+    let sample = store.sample(2, Now::default());
     assert_eq!(Vec::from_iter(sample.iter().map(|(key, _)| key[0])), [5, 3]);
 }

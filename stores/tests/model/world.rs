@@ -364,7 +364,7 @@ impl World {
     fn check_sample(&self) {
         let (store, now) = (&self.state.stores[0], now(&self.latest));
         for count in [1, 4, 30] {
-            let sample = BTreeMap::from_iter(store.sample(count, now).unwrap());
+            let sample = BTreeMap::from_iter(store.sample(count, now));
             let all = store.scan(View::Latest, Selection::plain(KeyRange::default()), now);
             let all = BTreeMap::from_iter(all.map(Result::unwrap));
             assert_eq!(sample.len(), count.min(all.len()));

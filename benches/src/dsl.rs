@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use crate::check::digest;
 use crate::job::{Job, Progress, REACH, REPARTITION, SHORT_WINDOW, WINDOW, Workload};
 
-/// They take about 100 µs together.
+/// They take 50 to 100 µs together, depending on the CPU.
 const HEAVY_ROUNDS: usize = 2500;
 
 pub fn has(workload: Workload) -> bool {
